@@ -1,0 +1,1 @@
+"""The networks, in plain torch: the same modules train and serve."""

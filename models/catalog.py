@@ -1,0 +1,10 @@
+"""The models, by `model.type`."""
+
+from crossfuse.models.dcn import DCNOptions
+from crossfuse.models.drim import DRIMOptions
+from crossfuse.models.options import ModelOptions
+
+CATALOG: dict[str, type[ModelOptions]] = {
+    "dcn": DCNOptions,
+    "drim": DRIMOptions,
+}

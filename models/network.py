@@ -1,0 +1,38 @@
+"""Everything between the tables and the logit."""
+
+import torch
+from torch import Tensor, nn
+
+from crossfuse.models.options import ModelOptions, RowShape
+
+
+def table_width(options: ModelOptions) -> int:
+    """The columns of a table: the embedding, then the id's weight in the linear term."""
+    return options.embedding_dim + options.linear
+
+
+class Network(nn.Module):
+    """A model's towers plus the linear term.
+
+    Takes each field's summed table rows [B, m, table width], how many rows each sum holds
+    [B, m], and the numbers [B, n, 2] as (value, is null). Gives logits [B].
+    """
+
+    prior: Tensor
+
+    def __init__(self, shape: RowShape, options: ModelOptions) -> None:
+        super().__init__()
+        self.embedding_dim = options.embedding_dim
+        self.towers = options.build(shape)
+        self.number_weights = (
+            nn.Parameter(torch.zeros(2 * shape.numbers)) if options.linear else None
+        )
+        # The training rows' log odds: at a 0.1% click rate a bias would take thousands of steps.
+        self.register_buffer("prior", torch.zeros(()))
+
+    def forward(self, sums: Tensor, lengths: Tensor, numbers: Tensor) -> Tensor:
+        fields = sums / lengths[..., None]
+        logits = self.prior + self.towers(fields[..., : self.embedding_dim], numbers)
+        if self.number_weights is None:
+            return logits
+        return logits + fields[..., -1].sum(1) + numbers.flatten(1) @ self.number_weights

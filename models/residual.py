@@ -1,0 +1,88 @@
+"""DRIM's implicit tower: a stack of residual units, in the paper's three forms."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from crossfuse.models.layers import convolution, dense
+
+UnitForm = Literal["plain", "bottleneck", "inception"]
+
+# The convolutional units see a vector as channels of GRID×GRID cells.
+GRID = 4
+CELLS = GRID * GRID
+REDUCTION = 4
+
+
+class ResidualUnit(nn.Module):
+    """`relu(f(x) + x)`, with a linear map on the shortcut where the widths differ."""
+
+    def __init__(self, form: UnitForm, inputs: int, outputs: int, batch_norm: bool) -> None:
+        super().__init__()
+        self.branch = BRANCHES[form](inputs, outputs, batch_norm)
+        self.shortcut = (
+            nn.Identity() if inputs == outputs else nn.Linear(inputs, outputs, bias=False)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.relu(self.branch(x) + self.shortcut(x))
+
+
+def residual_stack(
+    inputs: int, form: UnitForm, widths: Sequence[int], batch_norm: bool, dropout: float
+) -> nn.Sequential:
+    """A dense stem, then a unit for each width: from [B, inputs] to [B, widths[-1]].
+
+    Neighbouring fields have nothing in common, so the stem learns the grid that is convolved.
+    """
+    layers = [dense(inputs, widths[0], batch_norm), nn.ReLU(), nn.Dropout(dropout)]
+    for before, after in pairwise([widths[0], *widths]):
+        layers += [ResidualUnit(form, before, after, batch_norm), nn.Dropout(dropout)]
+    return nn.Sequential(*layers)
+
+
+def _plain(inputs: int, outputs: int, batch_norm: bool) -> nn.Module:
+    return nn.Sequential(
+        dense(inputs, outputs, batch_norm), nn.ReLU(), dense(outputs, outputs, batch_norm)
+    )
+
+
+def _bottleneck(inputs: int, outputs: int, batch_norm: bool) -> nn.Module:
+    """1×1 down, 3×3, 1×1 up."""
+    return _on_grid(inputs, outputs, [3], batch_norm)
+
+
+def _inception(inputs: int, outputs: int, batch_norm: bool) -> nn.Module:
+    """1×1, 3×3 and 5×5 side by side, each behind its own 1×1 reduction."""
+    return _on_grid(inputs, outputs, [1, 3, 5], batch_norm)
+
+
+BRANCHES = {"plain": _plain, "bottleneck": _bottleneck, "inception": _inception}
+
+
+def _on_grid(inputs: int, outputs: int, kernel_sizes: list[int], batch_norm: bool) -> nn.Module:
+    channels = inputs // CELLS
+    narrow = max(outputs // CELLS // REDUCTION, 1)
+    paths = (
+        nn.Sequential(
+            convolution(channels, narrow, 1, batch_norm),
+            nn.ReLU(),
+            convolution(narrow, narrow, size, batch_norm),
+            nn.ReLU(),
+        )
+        for size in kernel_sizes
+    )
+    return nn.Sequential(
+        nn.Unflatten(1, (channels, GRID, GRID)),
+        _SideBySide(paths),
+        convolution(narrow * len(kernel_sizes), outputs // CELLS, 1, batch_norm),
+        nn.Flatten(),
+    )
+
+
+class _SideBySide(nn.ModuleList):
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([path(x) for path in self], dim=1)

@@ -1,0 +1,1 @@
+"""From Parquet to a registered model."""

@@ -1,0 +1,147 @@
+"""Reads a YAML config, applies KEY=VALUE overrides, and words the errors."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from crossfuse.models.catalog import CATALOG
+from crossfuse.pipeline.config import ClusterConfig, Config, DataConfig, FeatureConfig, TrainConfig
+from crossfuse.pipeline.errors import InputError, did_you_mean
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves every scalar but null as text, for the config's types to interpret.
+
+    YAML's own guesses would turn a column called `no` into False and a class `007` into 7.
+    """
+
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value!r} is set twice", key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+_TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"^(~|null|)$"), None)
+_TextLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile(r"^<<$"), None)
+
+
+def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
+    try:
+        tree = yaml.load(Path(path).read_bytes(), _TextLoader)
+    except OSError as error:
+        raise InputError(
+            f"{path}: {error.strerror}. `crossfuse init` writes a config for your data."
+        ) from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not a YAML config: {_yaml_problem(error)}") from None
+    if not isinstance(tree, dict):
+        raise InputError(f"{path} holds no config keys. `crossfuse init` writes a config.")
+    for override in overrides:
+        _apply(tree, override)
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as error:
+        # A misspelt key also makes the right one missing; the misspelling is the cause.
+        first = min(error.errors(), key=lambda problem: problem["type"] == "missing")
+        raise InputError(f"{path}: {_explain(first)}") from None
+
+
+def _yaml_problem(error: yaml.YAMLError) -> str:
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        return f"line {error.problem_mark.line + 1}: {error.problem}."
+    return f"{str(error).splitlines()[0]}. Save it as UTF-8 text."
+
+
+def _apply(tree: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise InputError(f"{override!r} is not an override. Write KEY=VALUE, as in train.epochs=3.")
+    *parents, last = _split_key(key)
+    if parents[:1] == ["features"] and not tree.get("features"):
+        raise InputError(f"{key}: the config lists no features to change. Run `crossfuse init`.")
+    section = tree
+    for depth, name in enumerate(parents):
+        child = section.get(name) or {}
+        if parents[0] == "features" and depth == 1 and isinstance(child, str):
+            child = {"kind": child}
+        if not isinstance(child, dict):
+            raise InputError(f"{key}: {name} is a single value, with no keys inside it.")
+        # A copy, since YAML anchors let several keys share one mapping.
+        section[name] = dict(child)
+        section = section[name]
+    value = _parse_value(key, text)
+    if value is None and parents == ["features"] and last not in section:
+        raise InputError(f"{key}: the config has no such feature.{did_you_mean(last, section)}")
+    section[last] = value
+
+
+def _split_key(key: str) -> list[str]:
+    """Splits on dots, except those inside a column's name."""
+    section, _, rest = key.partition(".")
+    if section != "features" or not rest:
+        return key.split(".")
+    column, _, option = rest.rpartition(".")
+    has_option = column and did_you_mean(option, FeatureConfig.model_fields)
+    return [section, column, option] if has_option else [section, rest]
+
+
+def _parse_value(key: str, text: str) -> Any:
+    """Only lists, mappings, quoted text and null are YAML: `>50K` and `*.parquet` are just text."""
+    if text not in ("", "null") and text[0] not in "[{'\"":
+        return text
+    try:
+        return yaml.load(text, _TextLoader)
+    except yaml.YAMLError as error:
+        raise InputError(f"{key}: can't read {text!r}: {_yaml_problem(error)}") from None
+
+
+def _explain(problem: ErrorDetails) -> str:
+    key = ".".join(str(name) for name in problem["loc"])
+    if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+        return _unknown_key(key, problem)
+    if problem["type"] == "missing":
+        return f"{key} is missing; add it."
+    if problem["type"] == "value_error":
+        reason = str(problem["ctx"]["error"])
+        return f"{key}: {reason}".removeprefix(": ") + ("" if reason[-1] in ".?" else ".")
+    expected = {
+        "tuple_type": "should be a list, such as [64, 64]",
+        "model_type": "should be a section of keys",
+    }.get(problem["type"], problem["msg"].removeprefix("Input ").split(", unable")[0])
+    return f"{key} {expected[0].lower()}{expected[1:]}, not {problem['input']!r:.60}."
+
+
+def _unknown_key(key: str, problem: ErrorDetails) -> str:
+    parent, _, name = key.rpartition(".")
+    model_keys = {
+        model_type: [field.name for field in fields(options)]
+        for model_type, options in CATALOG.items()
+    }
+    owners = [model_type for model_type, keys in model_keys.items() if name in keys]
+    if parent == "model" and owners:
+        return f"{key} applies only to model.type {' or '.join(owners)}. Set that, or remove it."
+    sections: dict[str, Any] = {
+        "": Config.model_fields,
+        "data": DataConfig.model_fields,
+        "model": sorted({name for keys in model_keys.values() for name in keys}),
+        "train": TrainConfig.model_fields,
+        "cluster": ClusterConfig.model_fields,
+    }
+    siblings = FeatureConfig.model_fields if problem["loc"][0] == "features" else sections[parent]
+    for section, keys in sections.items():
+        if section and section != parent and name in keys:
+            return f"unknown key {key!r}. Did you mean '{section}.{name}'?"
+    prefix = f"{parent}." if parent else ""
+    hint = did_you_mean(name, siblings).replace("'", f"'{prefix}", 1)
+    return f"unknown key {key!r}." + (hint or f" The keys here are {', '.join(siblings)}.")

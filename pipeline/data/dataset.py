@@ -1,0 +1,104 @@
+"""Finds a data set's Parquet files and reads their footers."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+from fsspec.implementations.arrow import ArrowFSWrapper
+from pyarrow import fs
+
+from crossfuse.pipeline.data.parquet_file import DataFile, read_footer
+from crossfuse.pipeline.errors import InputError
+
+Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """The files that hold rows, in the order of their paths."""
+
+    name: str
+    files: tuple[DataFile, ...]
+
+    @property
+    def rows(self) -> int:
+        return sum(sum(file.group_rows) for file in self.files)
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(name for file in self.files for name in file.columns))
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when a file is added, removed, renamed or rewritten with other contents."""
+        listing = "\n".join(f"{file.identity} {file.footer_digest}" for file in self.files)
+        return hashlib.sha256(listing.encode()).hexdigest()[:32]
+
+    def groups(self) -> list[tuple[DataFile, int]]:
+        """Every row group that holds rows."""
+        return [
+            (file, group)
+            for file in self.files
+            for group, rows in enumerate(file.group_rows)
+            if rows
+        ]
+
+
+def open_dataset(locations: Location | Sequence[Location]) -> Dataset:
+    """Opens files, folders and globs. A file that several of them match is taken once."""
+    if isinstance(locations, str | os.PathLike):
+        locations = [locations]
+    names = [os.fspath(location) for location in locations]
+    found: dict[str, tuple[fs.FileSystem, fs.FileInfo]] = {}
+    for name in names:
+        try:
+            filesystem, infos = _find_files(name)
+        except (OSError, pa.ArrowException) as error:
+            raise InputError(f"{name} can't be listed: {error}") from None
+        local = isinstance(filesystem, fs.LocalFileSystem)
+        for info in infos:
+            found.setdefault(os.path.realpath(info.path) if local else info.path, (filesystem, info))
+    with ThreadPoolExecutor(16) as pool:
+        files = list(pool.map(lambda entry: read_footer(*entry), found.values()))
+    dataset = Dataset(", ".join(names), tuple(file for file in files if any(file.group_rows)))
+    if not dataset.files:
+        raise InputError(f"{dataset.name} holds no rows. Point at Parquet files that have some.")
+    return dataset
+
+
+def _find_files(location: str) -> tuple[fs.FileSystem, list[fs.FileInfo]]:
+    if "://" in location:
+        filesystem, path = fs.FileSystem.from_uri(location)
+    else:
+        filesystem, path = fs.LocalFileSystem(), str(Path(location).expanduser().absolute())
+    roots = [filesystem.get_file_info(path)]
+    if roots[0].type == fs.FileType.NotFound:
+        is_glob = any(wildcard in path for wildcard in "*?[")
+        matches = ArrowFSWrapper(filesystem).glob(path) if is_glob else []
+        fixed = os.path.commonprefix([path, *matches]).rpartition("/")[0]
+        roots = filesystem.get_file_info(
+            [match for match in matches if not _is_hidden(match.removeprefix(fixed))]
+        )
+    if not roots:
+        raise InputError(f"{location}: no such file or folder. Check the path.")
+
+    files = [root for root in roots if root.is_file]
+    for folder in (root.path for root in roots if not root.is_file):
+        for info in filesystem.get_file_info(fs.FileSelector(folder, recursive=True)):
+            if info.type != fs.FileType.Directory and not _is_hidden(info.path[len(folder) :]):
+                files.append(info)
+    if not files:
+        raise InputError(f"{location} holds no Parquet files. Check the path.")
+    return filesystem, sorted(files, key=lambda info: info.path)
+
+
+def _is_hidden(relative_path: str) -> bool:
+    """Markers, checksums and half-written files, as Spark and Hive name them."""
+    return any(
+        name.startswith(".") or (name.startswith("_") and "=" not in name)
+        for name in relative_path.split("/")
+    )

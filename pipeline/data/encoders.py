@@ -1,0 +1,195 @@
+"""Fitted encoders: raw columns to table rows and scaled numbers, in training and serving alike."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from crossfuse.models.options import RowShape
+from crossfuse.pipeline.data.ids import Keys, distinct_ids, id_keys
+from crossfuse.pipeline.data.schema import Role
+from crossfuse.pipeline.errors import InputError
+
+# Every table starts with these two rows.
+UNSEEN_ROW, NULL_ROW, RESERVED_ROWS = 0, 1, 2
+# In standard deviations. One wild value must not overflow the cross network's polynomial.
+SCALED_LIMIT = 10.0
+
+Kind = Literal["id", "ids", "number"]
+
+
+@dataclass(frozen=True, eq=False)
+class TableEncoder:
+    """Maps a column to rows of its embedding table."""
+
+    column: str
+    kind: Kind
+    # Expected lookups of table row r for each training row: `frequencies[r % len(frequencies)]`.
+    frequencies: NDArray[np.float32]
+
+    @property
+    def table_rows(self) -> int:
+        raise NotImplementedError
+
+    def lookup(self, values: pa.Array) -> NDArray[np.int32]:
+        raise NotImplementedError
+
+    def encode(self, values: pa.Array) -> pa.Array:
+        if self.kind != "ids":
+            return pa.array(self.lookup(values))
+        items, lengths = list_items(values)
+        # A null or empty list looks up the null row once, so that having nothing can be learnt.
+        padded_lengths = np.maximum(lengths, 1)
+        rows = np.full(padded_lengths.sum(), NULL_ROW, np.int32)
+        rows[np.repeat(lengths > 0, padded_lengths)] = self.lookup(items)
+        return pa.LargeListArray.from_arrays(np.append(0, np.cumsum(padded_lengths)), rows)
+
+
+@dataclass(frozen=True, eq=False)
+class IdEncoder(TableEncoder):
+    def lookup(self, values: pa.Array) -> NDArray[np.int32]:
+        ids, places = distinct_ids(self.column, values)
+        rows = self.rows_of(id_keys(ids)).astype(np.int32)
+        if ids.null_count:
+            rows[ids.is_null().to_numpy(zero_copy_only=False)] = NULL_ROW
+        return rows[places]
+
+    def rows_of(self, keys: Keys) -> NDArray[np.int64]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class VocabularyEncoder(IdEncoder):
+    """A row for each known id, in the order of their keys. Other ids share the unseen row."""
+
+    keys: Keys
+
+    @property
+    def table_rows(self) -> int:
+        return RESERVED_ROWS + len(self.keys)
+
+    def rows_of(self, keys: Keys) -> NDArray[np.int64]:
+        places, known = _find(self.keys, keys)
+        return np.where(known, RESERVED_ROWS + places, UNSEEN_ROW)
+
+
+@dataclass(frozen=True, eq=False)
+class HashEncoder(IdEncoder):
+    size: int
+
+    @property
+    def table_rows(self) -> int:
+        return self.size
+
+    def rows_of(self, keys: Keys) -> NDArray[np.int64]:
+        return RESERVED_ROWS + (keys % np.uint64(self.size - RESERVED_ROWS)).astype(np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class BinsEncoder(TableEncoder):
+    """A row for each common value, then a row for each quantile bin of the other values."""
+
+    common: NDArray[np.float64]
+    edges: NDArray[np.float64]
+
+    @property
+    def table_rows(self) -> int:
+        return RESERVED_ROWS + len(self.common) + len(self.edges) + 1
+
+    def lookup(self, values: pa.Array) -> NDArray[np.int32]:
+        numbers = comparable(as_floats(self.column, values))
+        places, is_common = _find(self.common, numbers)
+        bins = len(self.common) + np.searchsorted(self.edges, numbers, side="right")
+        rows = RESERVED_ROWS + np.where(is_common, places, bins)
+        return np.where(np.isnan(numbers), NULL_ROW, rows).astype(np.int32)
+
+
+@dataclass(frozen=True, eq=False)
+class ScaledEncoder:
+    """Standardises a number, after `sign(x)·log(1 + |x|)` if `log`. Null becomes NaN."""
+
+    column: str
+    log: bool
+    mean: float
+    std: float
+    kind: Kind = "number"
+
+    def encode(self, values: pa.Array) -> pa.Array:
+        numbers = as_floats(self.column, values)
+        with np.errstate(over="ignore"):
+            scaled = ((signed_log(numbers) if self.log else numbers) - self.mean) / self.std
+        return pa.array(scaled.clip(-SCALED_LIMIT, SCALED_LIMIT).astype(np.float32))
+
+
+Encoder = TableEncoder | ScaledEncoder
+
+
+@dataclass(frozen=True)
+class Encoders:
+    tables: tuple[TableEncoder, ...]
+    scaled: tuple[ScaledEncoder, ...]
+
+    @classmethod
+    def of(cls, encoders: Sequence[Encoder]) -> "Encoders":
+        return cls(
+            tuple(encoder for encoder in encoders if isinstance(encoder, TableEncoder)),
+            tuple(encoder for encoder in encoders if isinstance(encoder, ScaledEncoder)),
+        )
+
+    @property
+    def all(self) -> tuple[Encoder, ...]:
+        return (*self.tables, *self.scaled)
+
+    @property
+    def shape(self) -> RowShape:
+        return RowShape(lookups=len(self.tables), numbers=len(self.scaled))
+
+    @property
+    def roles(self) -> dict[str, Role]:
+        return {encoder.column: encoder.kind for encoder in self.all}
+
+    def encode(self, raw: pa.RecordBatch | Mapping[str, pa.Array]) -> pa.RecordBatch:
+        """A column for each encoder, named by its place: the tables first, then the numbers."""
+        return pa.record_batch(
+            {str(n): encoder.encode(raw[encoder.column]) for n, encoder in enumerate(self.all)}
+        )
+
+
+def list_items(lists: pa.Array) -> tuple[pa.Array, NDArray[np.int64]]:
+    """The items of all the lists, and each list's length. A null list is empty."""
+    if pa.types.is_null(lists.type):
+        return pa.nulls(0), np.zeros(len(lists), np.int64)
+    lengths = pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
+    return lists.flatten(), lengths
+
+
+def as_floats(column: str, values: pa.Array) -> NDArray[np.float64]:
+    """Null becomes NaN. Text is parsed, since partition values have no other type."""
+    if pa.types.is_dictionary(values.type):
+        values = values.dictionary_decode()
+    try:
+        return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    except pa.ArrowInvalid as error:
+        raise InputError(f"column {column!r} must hold numbers ({error}). Correct it.") from None
+
+
+def comparable(numbers: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Rounds so that 0.1 is one value in float32 and float64, keeping large integers exact."""
+    with np.errstate(over="ignore"):
+        return np.where(np.abs(numbers) < 2**24, numbers.astype(np.float32), numbers)
+
+
+def signed_log(numbers: NDArray[np.float64]) -> NDArray[np.float64]:
+    return np.sign(numbers) * np.log1p(np.abs(numbers))
+
+
+def _find(known: np.ndarray, values: np.ndarray) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """Each value's place in the sorted array `known`, and whether it is really there."""
+    if len(known) == 0:
+        return np.zeros(len(values), np.int64), np.zeros(len(values), bool)
+    places = np.minimum(np.searchsorted(known, values), len(known) - 1)
+    return places, known[places] == values

@@ -1,0 +1,191 @@
+"""Fits the encoders in one pass, in memory that doesn't grow with the number of rows."""
+
+import logging
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import repeat
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from crossfuse.pipeline.config import FeatureConfig
+from crossfuse.pipeline.data.encoders import (
+    NULL_ROW,
+    RESERVED_ROWS,
+    UNSEEN_ROW,
+    BinsEncoder,
+    Encoders,
+    HashEncoder,
+    ScaledEncoder,
+    TableEncoder,
+    VocabularyEncoder,
+    as_floats,
+    comparable,
+    list_items,
+    signed_log,
+)
+from crossfuse.pipeline.data.ids import Keys, distinct_ids, id_keys
+from crossfuse.pipeline.data.split import Part, Split
+from crossfuse.pipeline.tally import Tally
+
+NUMBER_SAMPLE_ROWS = 1 << 18
+# A number that this many sampled rows share gets a table row of its own.
+COMMON_VALUE_ROWS = 20
+# A larger hashed table shares frequencies between rows, so that no worker keeps one for each.
+HASH_FREQUENCIES = 1 << 20
+
+log = logging.getLogger(__name__)
+
+
+def fit_encoders(split: Split, features: Mapping[str, FeatureConfig], max_rows: int) -> Encoders:
+    parts = _spread_over(split, max_rows)
+    rows = sum(part.rows for part in parts)
+    fitters = [_FITTERS[feature.encoding](column, feature) for column, feature in features.items()]
+    random = np.random.default_rng(0)
+    with ThreadPoolExecutor(min(pa.cpu_count(), 8)) as pool:
+        for part in parts:
+            with part.file.named_in_errors():
+                for chunk in split.read(part, list(features)):
+                    sampled = random.random(len(chunk)) < NUMBER_SAMPLE_ROWS / rows
+                    list(pool.map(_feed, fitters, repeat(chunk), repeat(sampled)))
+    return Encoders.of([fitter.finish(rows) for fitter in fitters])
+
+
+def _spread_over(split: Split, max_rows: int) -> list[Part]:
+    """Evenly spaced row groups with about `max_rows` rows among them."""
+    chosen = []
+    for parts in split.strata:
+        count = int(np.ceil(len(parts) * min(max_rows / split.rows, 1)))
+        chosen += [parts[(2 * n + 1) * len(parts) // (2 * count)] for n in range(count)]
+    return chosen
+
+
+class _Fitter:
+    def __init__(self, column: str, feature: FeatureConfig) -> None:
+        self.column = column
+        self.feature = feature
+
+    def add(self, values: pa.Array, sampled: NDArray[np.bool_]) -> None:
+        raise NotImplementedError
+
+    def finish(self, rows: int) -> TableEncoder | ScaledEncoder:
+        raise NotImplementedError
+
+
+def _feed(fitter: _Fitter, chunk: pa.RecordBatch, sampled: NDArray[np.bool_]) -> None:
+    fitter.add(chunk[fitter.column], sampled)
+
+
+class CommonestIds(Tally):
+    """Counts ids, forgetting the rarest whenever there are more than `capacity`."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__(columns=1)
+        self.capacity = capacity
+
+    def shrink(self, keys: Keys, amounts: NDArray[np.float64]) -> tuple[Keys, NDArray[np.float64]]:
+        kept = _largest(amounts[0], self.capacity)
+        return keys[kept], amounts[:, kept]
+
+
+def _largest(counts: NDArray[np.float64], limit: int) -> NDArray[np.int64] | slice:
+    """Selects the `limit` largest counts, keeping their order."""
+    if len(counts) <= limit:
+        return slice(None)
+    return np.sort(np.argsort(-counts, kind="stable")[:limit])
+
+
+class _VocabularyFitter(_Fitter):
+    def __init__(self, column: str, feature: FeatureConfig) -> None:
+        super().__init__(column, feature)
+        # Spare room gives an id time to show that it is common before it is forgotten.
+        self.tally = CommonestIds(capacity=max(2 * feature.size, 1 << 16))
+        self.nulls = 0
+        self.lookups = 0
+
+    def add(self, values: pa.Array, sampled: NDArray[np.bool_]) -> None:
+        if self.feature.kind == "ids":
+            values, lengths = list_items(values)
+            self.nulls += int((lengths == 0).sum())
+        ids, places = distinct_ids(self.column, values)
+        counts = np.bincount(places, minlength=len(ids)).astype(float)
+        valid = ids.is_valid().to_numpy(zero_copy_only=False)
+        self.nulls += int(counts[~valid].sum())
+        self.lookups += int(counts[valid].sum())
+        self.tally.add(id_keys(ids)[valid], counts[None, valid])
+
+    def finish(self, rows: int) -> VocabularyEncoder:
+        keys, (counts,) = self.tally.totals()
+        common = counts >= self.feature.min_count
+        keys, counts = keys[common], counts[common]
+        room = self.feature.size - RESERVED_ROWS
+        if len(keys) > room:
+            log.warning(
+                f"Column {self.column!r} has more ids than its table's {self.feature.size:,} rows, "
+                f"so the rarest share one. Raise features.{self.column}.size to keep them apart."
+            )
+        kept = _largest(counts, room)
+        lookups = np.concatenate([np.zeros(RESERVED_ROWS), counts[kept]])
+        lookups[[UNSEEN_ROW, NULL_ROW]] = self.lookups - lookups.sum(), self.nulls
+        frequencies = (lookups / rows).astype(np.float32)
+        return VocabularyEncoder(self.column, self.feature.kind, frequencies, keys[kept])
+
+
+class _HashFitter(_Fitter):
+    def __init__(self, column: str, feature: FeatureConfig) -> None:
+        super().__init__(column, feature)
+        self.encoder = HashEncoder(column, feature.kind, np.empty(0, np.float32), feature.size)
+        self.lookups = np.zeros(min(feature.size, HASH_FREQUENCIES), np.int64)
+
+    def add(self, values: pa.Array, sampled: NDArray[np.bool_]) -> None:
+        rows = self.encoder.encode(values)
+        rows = rows.flatten() if self.feature.kind == "ids" else rows
+        np.add.at(self.lookups, rows.to_numpy() % len(self.lookups), 1)
+
+    def finish(self, rows: int) -> HashEncoder:
+        return replace(self.encoder, frequencies=(self.lookups / rows).astype(np.float32))
+
+
+class _NumberFitter(_Fitter):
+    def __init__(self, column: str, feature: FeatureConfig) -> None:
+        super().__init__(column, feature)
+        self.sample: list[NDArray[np.float64]] = []
+
+    def add(self, values: pa.Array, sampled: NDArray[np.bool_]) -> None:
+        self.sample.append(as_floats(self.column, values)[sampled])
+
+    def finish(self, rows: int) -> BinsEncoder | ScaledEncoder:
+        sample = np.concatenate(self.sample)
+        if self.feature.encoding == "bins":
+            return fit_bins(self.column, sample, self.feature.bins)
+        use_log = self.feature.encoding == "log"
+        # Beyond this limit a square overflows, and the value is a placeholder rather than data.
+        finite = sample[np.abs(sample) < 1e150]
+        finite = signed_log(finite) if use_log else finite
+        if len(finite) == 0:
+            return ScaledEncoder(self.column, use_log, 0.0, 1.0)
+        spread = float(finite.std()) if np.ptp(finite) > 0 else 1.0
+        return ScaledEncoder(self.column, use_log, float(finite.mean()), spread or 1.0)
+
+
+def fit_bins(column: str, sample: NDArray[np.float64], bins: int) -> BinsEncoder:
+    present = comparable(sample[~np.isnan(sample)])
+    values, counts = np.unique(present, return_counts=True)
+    edges = np.empty(0)
+    if len(present):
+        edges = np.unique(np.quantile(present, np.arange(1, bins) / bins, method="lower"))
+    common = values[counts >= COMMON_VALUE_ROWS]
+    encoder = BinsEncoder(column, "number", np.empty(0, np.float32), common, edges)
+    lookups = np.bincount(encoder.lookup(pa.array(sample)), minlength=encoder.table_rows)
+    return replace(encoder, frequencies=(lookups / len(sample)).astype(np.float32))
+
+
+_FITTERS: dict[str, type[_Fitter]] = {
+    "vocabulary": _VocabularyFitter,
+    "hash": _HashFitter,
+    "bins": _NumberFitter,
+    "log": _NumberFitter,
+    "standard": _NumberFitter,
+}

@@ -1,0 +1,118 @@
+"""One Parquet file: its footer, its Hive partition values, and its rows in chunks."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from urllib.parse import unquote
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyarrow import fs
+
+from crossfuse.pipeline.errors import InputError
+
+CHUNK_ROWS = 16_384
+READ_BUFFER_BYTES = 1 << 16
+HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+@dataclass(frozen=True, eq=False)
+class DataFile:
+    filesystem: fs.FileSystem
+    path: str
+    schema: pa.Schema
+    partitions: dict[str, str | None]
+    group_rows: tuple[int, ...]
+    footer_digest: str
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.schema.names, *self.partitions]
+
+    @property
+    def identity(self) -> str:
+        """The file's name and partition folders: the same wherever the data set is moved."""
+        *folders, name = self.path.split("/")
+        return "/".join([*(folder for folder in folders if "=" in folder), name])
+
+    def read(self, group: int, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """Streams a row group, holding about a page of each column however large the group is."""
+        stored = [name for name in dict.fromkeys(columns) if name not in self.partitions]
+        with _readable(self.path), self.filesystem.open_input_file(self.path) as source:
+            reader = pq.ParquetFile(
+                source, metadata=_metadata(self), buffer_size=READ_BUFFER_BYTES, pre_buffer=False
+            )
+            rows = 0
+            for chunk in reader.iter_batches(CHUNK_ROWS, [group], stored, use_threads=False):
+                rows += len(chunk)
+                for name in self.partitions.keys() & columns:
+                    value = pa.scalar(self.partitions[name], pa.string())
+                    chunk = chunk.append_column(name, pa.repeat(value, len(chunk)))
+                yield chunk
+            if rows != self.group_rows[group]:
+                raise OSError(f"row group {group} has {rows} of its {self.group_rows[group]} rows")
+
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            if str(error).startswith(self.path):
+                raise
+            raise InputError(f"{self.path}: {error}") from None
+
+
+def read_footer(filesystem: fs.FileSystem, info: fs.FileInfo) -> DataFile:
+    with _readable(info.path), filesystem.open_input_file(info.path) as source:
+        reader = pq.ParquetFile(source)
+        metadata = reader.metadata
+        pairs = (folder.partition("=") for folder in info.path.split("/")[:-1])
+        partitions = {
+            unquote(key): None if value == HIVE_NULL else unquote(value)
+            for key, equals, value in pairs
+            if key and equals and unquote(key) not in reader.schema_arrow.names
+        }
+        return DataFile(
+            filesystem,
+            info.path,
+            _shared(reader.schema_arrow.remove_metadata()),
+            partitions,
+            tuple(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)),
+            _digest(source, metadata),
+        )
+
+
+@lru_cache(maxsize=64)
+def _shared(schema: pa.Schema) -> pa.Schema:
+    """One object for equal schemas, so that 10,000 files don't send workers 10,000 copies."""
+    return schema
+
+
+@lru_cache(maxsize=32)
+def _metadata(file: DataFile) -> pq.FileMetaData:
+    with file.filesystem.open_input_file(file.path) as source:
+        metadata = pq.read_metadata(source)
+        if _digest(source, metadata) != file.footer_digest:
+            raise InputError(f"{file.path} changed during the job. Run again once it is written.")
+        return metadata
+
+
+def _digest(source: pa.NativeFile, metadata: pq.FileMetaData) -> str:
+    length = metadata.serialized_size + 8
+    return hashlib.sha256(source.read_at(length, source.size() - length)).hexdigest()[:32]
+
+
+@contextmanager
+def _readable(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, PermissionError) as error:
+        raise InputError(f"{path} can't be opened: {error}") from None
+    except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        cause = str(error).strip().splitlines()[0].split(". ")[0].rstrip(".")
+        raise InputError(
+            f"{path} is truncated, damaged or not Parquet ({cause}). "
+            "Write it again as Parquet, or leave it out of the data set."
+        ) from None

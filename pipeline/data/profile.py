@@ -1,0 +1,166 @@
+"""Guesses each column's kind and table size from a sample."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from crossfuse.pipeline.data.dataset import Dataset
+from crossfuse.pipeline.data.encoders import as_floats, list_items
+from crossfuse.pipeline.data.fitting import COMMON_VALUE_ROWS, fit_bins
+from crossfuse.pipeline.data.ids import distinct_ids
+from crossfuse.pipeline.data.parquet_file import CHUNK_ROWS, DataFile
+from crossfuse.pipeline.data.schema import check_columns, column_families, type_change_error
+from crossfuse.pipeline.data.target import Target
+from crossfuse.pipeline.errors import InputError, did_you_mean
+
+SAMPLE_ROWS = 200_000
+MAX_VOCABULARY = 1 << 21
+MAX_HASHED = 1 << 22
+# In standard errors: chance alone exceeds it about once in three million columns.
+ID_EVIDENCE = 5.0
+_ID_NAME = re.compile(r"(^|[^a-zA-Z])(?i:id|uid|uuid|key|code|zip|sku)$|[a-z](Id|ID)$")
+_DATE_TEXT = r"^\d{4}-\d\d-\d\d([T ]\d\d:.*)?$"
+_TIME_NOTE = "a time; name it as data.time to validate on the latest rows"
+
+
+@dataclass(frozen=True)
+class ColumnProfile:
+    """`feature` is the column's entry in the config, or None to leave it out. `note` says why."""
+
+    column: str
+    feature: dict[str, str | int] | None
+    note: str
+
+
+def profile_columns(dataset: Dataset, target: Target, ignore: Sequence[str]) -> list[ColumnProfile]:
+    for column in ignore:
+        if column not in dataset.columns:
+            hint = did_you_mean(column, dataset.columns)
+            raise InputError(f"{dataset.name} has no column {column!r}.{hint}")
+    columns = [name for name in dataset.columns if name not in (*target.roles, *ignore)]
+    families = {column: column_families(dataset, column) for column in columns}
+    usable = [c for c in columns if not any(f.endswith("other") for f in families[c])]
+    sample = list(_sample(dataset, [target.label, *usable]))
+    labels = np.concatenate([target.labels(chunk) for _, chunk in sample])
+
+    profiles = [
+        _Column(dataset, column, families[column], sample).profile(labels)
+        if column in usable
+        else ColumnProfile(column, None, "of a type that can't be a feature")
+        for column in columns
+    ]
+    if not any(profile.feature for profile in profiles):
+        reasons = "".join(f"; {profile.column!r} is {profile.note}" for profile in profiles[:5])
+        raise InputError(f"{dataset.name} has no column to learn from{reasons}. Add some.")
+    return profiles
+
+
+def _sample(dataset: Dataset, columns: list[str]) -> Iterator[tuple[DataFile, pa.RecordBatch]]:
+    """Chunks from row groups all over the data set, and from all over each group."""
+    groups = dataset.groups()
+    count = min(len(groups), max(32, SAMPLE_ROWS * len(groups) // dataset.rows))
+    quota = SAMPLE_ROWS // count + 1
+    for place in np.unique(np.linspace(0, len(groups) - 1, count).round().astype(int)):
+        file, group = groups[place]
+        # Decoding is what costs, so a huge group is sampled from its start only.
+        span = min(file.group_rows[group], 16 * quota + CHUNK_ROWS)
+        for chunk in islice(file.read(group, columns), -(-span // CHUNK_ROWS)):
+            yield file, chunk.slice(0, -(-len(chunk) * quota // span))
+
+
+@dataclass(frozen=True)
+class _Column:
+    dataset: Dataset
+    name: str
+    families: dict[str, DataFile]
+    sample: list[tuple[DataFile, pa.RecordBatch]]
+
+    def profile(self, labels: NDArray[np.bool_]) -> ColumnProfile:
+        stored = set(self.families)
+        if stored and stored <= {"timestamp", "date"}:
+            return ColumnProfile(self.name, None, _TIME_NOTE)
+        if any(family.startswith("list") for family in stored):
+            if stored <= {"list of float", "list of timestamp"} or "list of list" in str(stored):
+                return ColumnProfile(self.name, None, "a list of something other than ids")
+            check_columns(self.dataset, {self.name: "ids"})
+            return self._as_ids("ids")
+        named_as_id = bool(_ID_NAME.search(self.name))
+        if stored and stored <= {"integer", "float", "boolean"}:
+            return self._as_numeric(labels, named_as_id and "boolean" not in stored)
+        if len(stored) > 1 and not named_as_id:
+            raise type_change_error(self.name, self.families)
+        check_columns(self.dataset, {self.name: "id"})
+        return self._as_ids("id")
+
+    def _as_numeric(self, labels: NDArray[np.bool_], named_as_id: bool) -> ColumnProfile:
+        numbers = np.concatenate([as_floats(self.name, raw[self.name]) for _, raw in self.sample])
+        present = numbers[~np.isnan(numbers)]
+        if len(present) == 0 or (len(present) == len(numbers) and present.min() == present.max()):
+            return self._constant({"kind": "number"})
+        whole = np.isfinite(present).all() and (present == np.trunc(present)).all()
+        if whole and (named_as_id or _rare_values_matter(numbers, labels)):
+            return self._as_ids("id")
+        note = f"{present.min():.6g} to {present.max():.6g}"
+        return ColumnProfile(
+            self.name, {"kind": "number"}, note + _nulls(len(numbers) - len(present), len(numbers))
+        )
+
+    def _as_ids(self, kind: str) -> ColumnProfile:
+        pieces = []
+        for file, raw in self.sample:
+            with file.named_in_errors():
+                values = list_items(raw[self.name])[0] if kind == "ids" else raw[self.name]
+                ids, places = distinct_ids(self.name, values)
+                pieces.append(ids.take(places))
+        ids = pa.chunked_array(pieces)
+        distinct, counts = pc.value_counts(ids.drop_null()).flatten()
+        seen, once = len(counts), int((counts.to_numpy() == 1).sum())
+        if seen == 0 or (kind == "id" and seen + bool(ids.null_count) == 1):
+            return self._constant({"kind": kind})
+        if kind == "id" and pc.all(pc.match_substring_regex(distinct, _DATE_TEXT)).as_py():
+            return ColumnProfile(self.name, None, _TIME_NOTE)
+        if once == len(ids) == self.dataset.rows:
+            return ColumnProfile(self.name, None, "different in every row")
+
+        # The share of ids seen once is the chance that a further row brings a new one.
+        expected = seen + once * (self.dataset.rows / self._sampled_rows - 1)
+        size = max(1 << int(np.ceil(np.log2(2 * expected))), 1024)
+        note = f"{seen:,} ids in the sample{_nulls(ids.null_count, len(ids))}"
+        if expected > MAX_VOCABULARY:
+            hashed = {"kind": kind, "encoding": "hash", "size": min(size, MAX_HASHED)}
+            return ColumnProfile(self.name, hashed, note)  # type: ignore[arg-type]
+        return ColumnProfile(self.name, {"kind": kind, "size": size}, note)
+
+    def _constant(self, feature: dict[str, str | int]) -> ColumnProfile:
+        if self._sampled_rows == self.dataset.rows:
+            return ColumnProfile(self.name, None, "the same in every row")
+        return ColumnProfile(self.name, feature, "the same in every sampled row")
+
+    @property
+    def _sampled_rows(self) -> int:
+        return sum(len(raw) for _, raw in self.sample)
+
+
+def _nulls(nulls: int, rows: int) -> str:
+    return f", {max(nulls / rows, 0.001):.1%} null" if nulls else ""
+
+
+def _rare_values_matter(numbers: NDArray[np.float64], labels: NDArray[np.bool_]) -> bool:
+    """Whether rows that share a rare value also share a label, more than their bin explains.
+
+    That is the mark of ids. Bins suit common values either way, since each has a row of its own.
+    """
+    bins = fit_bins("", numbers, bins=256).lookup(pa.array(numbers))
+    residuals = labels - (np.bincount(bins, labels) / np.bincount(bins).clip(min=1))[bins]
+    _, value, counts = np.unique(numbers, return_inverse=True, return_counts=True)
+    rare = counts < COMMON_VALUE_ROWS
+    first, second, fourth = (np.bincount(value, residuals**power)[rare] for power in (1, 2, 4))
+    # Sums over the pairs of rows with equal values: their residuals' products, and the squares.
+    agreement, variance = (first**2 - second).sum() / 2, (second**2 - fourth).sum() / 2
+    return bool(variance > 1 and agreement > ID_EVIDENCE * np.sqrt(variance))

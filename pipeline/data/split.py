@@ -1,0 +1,113 @@
+"""The rows that train, validate or test, counted before any worker starts.
+
+Knowing each row group's exact count lets every worker work out the same steps on its own.
+"""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from crossfuse.pipeline.data.dataset import Dataset
+from crossfuse.pipeline.data.holdout import Holdout
+from crossfuse.pipeline.data.parquet_file import DataFile
+from crossfuse.pipeline.data.target import Target
+
+# Positives that come in runs this long on average show a row group sorted by label.
+SORTED_RUN_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Part:
+    """A split's rows in one row group: all of them, or those with one label."""
+
+    file: DataFile
+    group: int
+    rows: int
+    label: bool | None = None
+
+
+@dataclass(frozen=True)
+class Split:
+    """`strata` are lists of parts that every batch draws on in proportion to their rows.
+
+    The first holds the rows in file order. Positives that were stored together form a second,
+    since no shuffle buffer could spread them over an epoch.
+    """
+
+    target: Target
+    holdout: Holdout | None
+    held_out: bool
+    strata: tuple[tuple[Part, ...], ...] = ()
+    positives: int = 0
+    weight: float = 0.0
+    positive_weight: float = 0.0
+
+    @property
+    def rows(self) -> int:
+        return sum(part.rows for parts in self.strata for part in parts)
+
+    def read(self, part: Part, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """The part's raw rows, with the given columns and the target's."""
+        needed = [*columns, *self.target.roles, *(self.holdout.columns if self.holdout else ())]
+        first_row = sum(part.file.group_rows[: part.group])
+        for chunk in part.file.read(part.group, needed):
+            keep = np.ones(len(chunk), bool)
+            if self.holdout is not None:
+                keep &= self.holdout.holds(part.file, first_row, chunk) == self.held_out
+            if part.label is not None:
+                keep &= self.target.labels(chunk) == part.label
+            first_row += len(chunk)
+            if keep.all():
+                yield chunk
+            elif keep.any():
+                yield _filterable(chunk).filter(keep)
+
+
+def count_split(
+    dataset: Dataset, target: Target, holdout: Holdout | None = None, held_out: bool = False
+) -> Split:
+    """Reads the label, weight and time columns, and so refuses bad values in them early."""
+    split = Split(target, holdout, held_out)
+    groups = [Part(file, group, file.group_rows[group]) for file, group in dataset.groups()]
+    with ThreadPoolExecutor(8) as pool:
+        counts = np.array(list(pool.map(lambda part: _count(split, part), groups)))
+
+    in_order, sorted_positives = [], []
+    for part, (rows, positives, runs) in zip(groups, counts[:, :3].astype(int).tolist(), strict=True):
+        if positives and positives >= SORTED_RUN_ROWS * runs:
+            in_order.append(replace(part, rows=rows - positives, label=False))
+            sorted_positives.append(replace(part, rows=positives, label=True))
+        else:
+            in_order.append(replace(part, rows=rows))
+    strata = (tuple(part for part in parts if part.rows) for parts in (in_order, sorted_positives))
+    _, positives, _, weight, positive_weight = counts.sum(axis=0).tolist()
+    return replace(
+        split,
+        strata=tuple(parts for parts in strata if parts),
+        positives=int(positives),
+        weight=weight,
+        positive_weight=positive_weight,
+    )
+
+
+def _count(split: Split, part: Part) -> np.ndarray:
+    """Rows, positives, runs of positives, weight and the positives' weight."""
+    totals = np.zeros(5)
+    with part.file.named_in_errors():
+        for chunk in split.read(part, []):
+            labels = split.target.labels(chunk)
+            weights = split.target.weights(chunk).astype(float)
+            runs = labels[0] + np.count_nonzero(labels[1:] & ~labels[:-1])
+            totals += len(chunk), labels.sum(), runs, weights.sum(), weights[labels].sum()
+    return totals
+
+
+def _filterable(chunk: pa.RecordBatch) -> pa.RecordBatch:
+    """Arrow can't filter its view types."""
+    for place, field in enumerate(chunk.schema):
+        if pa.types.is_string_view(field.type) or pa.types.is_binary_view(field.type):
+            chunk = chunk.set_column(place, field.name, chunk[place].cast(pa.large_binary()))
+    return chunk

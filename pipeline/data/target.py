@@ -1,0 +1,140 @@
+"""The label and the sample weight."""
+
+import logging
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from crossfuse.pipeline.data.dataset import Dataset
+from crossfuse.pipeline.data.encoders import as_floats
+from crossfuse.pipeline.data.ids import distinct_ids
+from crossfuse.pipeline.data.parquet_file import DataFile
+from crossfuse.pipeline.data.schema import Role, check_columns, family
+from crossfuse.pipeline.errors import InputError
+
+_SYNONYMS = {"true": "1", "yes": "1", "1.0": "1", "false": "0", "no": "0", "0.0": "0"}
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Target:
+    label: str
+    positive: str
+    negative: str
+    weight: str | None = None
+
+    @property
+    def roles(self) -> dict[str, Role]:
+        return {self.label: "label"} | ({self.weight: "weight"} if self.weight else {})
+
+    def for_scoring(self, dataset: Dataset) -> "Target":
+        """Checks held-out data, which may come without the weight that training needed."""
+        target = self
+        if self.weight is not None and self.weight not in dataset.columns:
+            log.warning(f"{dataset.name} has no column {self.weight!r}, so each row weighs 1.")
+            target = replace(self, weight=None)
+        check_columns(dataset, target.roles)
+        return target
+
+    def labels(self, raw: pa.RecordBatch) -> NDArray[np.bool_]:
+        classes, places = _classes(self.label, raw[self.label])
+        for value in classes:
+            if _meaning(value) not in (_meaning(self.positive), _meaning(self.negative)):
+                raise InputError(
+                    f"the label {self.label!r} holds {value!r}, but its classes are "
+                    f"{self.positive!r} and {self.negative!r}. Correct or remove those rows."
+                )
+        return np.array([_meaning(value) == _meaning(self.positive) for value in classes])[places]
+
+    def weights(self, raw: pa.RecordBatch) -> NDArray[np.float32]:
+        if self.weight is None:
+            return np.ones(len(raw), np.float32)
+        weights = as_floats(self.weight, raw[self.weight])
+        if len(bad := weights[~((weights >= 0) & (weights <= np.finfo(np.float32).max))]):
+            raise InputError(
+                f"the weight {self.weight!r} holds {'null' if np.isnan(bad[0]) else bad[0]}. "
+                "Give every row a finite weight of 0 or more."
+            )
+        return weights.astype(np.float32)
+
+
+def find_target(
+    dataset: Dataset, label: str, positive: str | None = None, weight: str | None = None
+) -> Target:
+    """Reads the whole label column to find its two classes.
+
+    Unless it is named, the positive class is 1, true or yes, or else the rarer of the two.
+    """
+    check_columns(dataset, Target(label, "", "", weight).roles)
+    counts: Counter[str] = Counter()
+    with ThreadPoolExecutor(8) as pool:
+        groups = dataset.groups()
+        found = pool.map(lambda group: _count_classes(*group, label), groups)
+        for (file, _), group_counts in zip(groups, found, strict=True):
+            counts.update(group_counts)
+            with file.named_in_errors():
+                _refuse_third_class(label, counts)
+
+    spelling = {_meaning(value): value for value, _ in reversed(counts.most_common())}
+    if len(spelling) < 2:
+        raise InputError(
+            f"{dataset.name}: the label {label!r} is {next(iter(counts))!r} in every row. "
+            "Training needs rows of two classes."
+        )
+    rarer_first = sorted(
+        spelling, key=lambda kind: (sum(n for v, n in counts.items() if _meaning(v) == kind), kind)
+    )
+    if positive is not None and _meaning(positive) not in spelling:
+        raise InputError(
+            f"{dataset.name}: the label {label!r} is never {positive!r}. "
+            f"Set data.positive to {' or '.join(map(repr, spelling.values()))}."
+        )
+    default = "1" if "1" in spelling else rarer_first[0]
+    chosen = spelling.pop(default if positive is None else _meaning(positive))
+    (other,) = spelling.values()
+    return Target(label, chosen, other, weight)
+
+
+def _count_classes(file: DataFile, group: int, label: str) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    with file.named_in_errors():
+        for chunk in file.read(group, [label]):
+            classes, places = _classes(label, chunk[label])
+            counts.update(dict(zip(classes, np.bincount(places).tolist(), strict=True)))
+            _refuse_third_class(label, counts)
+    return counts
+
+
+def _refuse_third_class(label: str, counts: Counter[str]) -> None:
+    if len({_meaning(value) for value in counts}) > 2:
+        examples = ", ".join(f"{value!r:.40}" for value, _ in counts.most_common(5))
+        raise InputError(
+            f"the label {label!r} has more than two values ({examples}). "
+            "Map it to two classes, or name another column."
+        )
+
+
+def _classes(label: str, values: pa.Array) -> tuple[list[str], NDArray[np.int32]]:
+    try:
+        ids, places = distinct_ids(label, values)
+    except InputError:
+        raise InputError(
+            f"the label {label!r} holds numbers that are not classes. "
+            "Map it to two classes, such as 0 and 1, or name another column."
+        ) from None
+    classes = [(value or b"").decode(errors="replace") for value in ids.to_pylist()]
+    if not all(value.strip() for value in classes):
+        raise InputError(f"the label {label!r} is null in some rows. Label or remove those rows.")
+    if family(values.type) == "boolean":
+        classes = ["true" if value == "1" else "false" for value in classes]
+    return classes, places
+
+
+def _meaning(value: str) -> str:
+    folded = value.strip().casefold()
+    return _SYNONYMS.get(folded, folded)

@@ -1,0 +1,19 @@
+"""The two errors that users see as a message, without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """Bad usage, config or data. The command line exits with status 2."""
+
+
+class RunError(RuntimeError):
+    """The input was acceptable, but the job failed. The command line exits with status 1."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the nearest known word, with a leading space, or nothing."""
+    by_folded = {name.casefold(): name for name in known}
+    nearest = get_close_matches(word.casefold(), by_folded, n=1)
+    return f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""

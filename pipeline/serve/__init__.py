@@ -1,0 +1,1 @@
+"""The stored model and its predictor. Needs neither Ray nor TorchRec."""

@@ -1,0 +1,1 @@
+"""Sharded tables, the training loop and its launch on Ray."""

@@ -1,0 +1,40 @@
+"""L2 on the tables, as a term of the loss. Fused weight decay does nothing on a CPU."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from crossfuse.pipeline.data.batch import Batch
+from crossfuse.pipeline.data.encoders import Encoders
+
+
+class TablePenalty:
+    """Approximates `strength/2 · Σ‖row‖²` over the distinct rows that a global batch looks up.
+
+    A row that is expected n times in a batch is in it with probability 1 − exp(−n), so each lookup
+    pays `(1 − exp(−n))/n` of its row's penalty. That needs no communication, and sums to the same
+    for any number of workers.
+    """
+
+    def __init__(
+        self, encoders: Encoders, batch_size: int, strength: float, device: torch.device
+    ) -> None:
+        frequencies = [encoder.frequencies for encoder in encoders.tables]
+        expected = np.concatenate([np.empty(0, np.float32), *frequencies]) * batch_size
+        expected = expected.clip(min=1e-12)
+        self._shares = torch.from_numpy(strength / 2 * -np.expm1(-expected) / expected).to(device)
+        self._sizes = torch.tensor([len(f) for f in frequencies], dtype=torch.long, device=device)
+        self._starts = self._sizes.cumsum(0) - self._sizes
+
+    def __call__(self, batch: Batch, embedding_sums: Tensor) -> Tensor:
+        """`embedding_sums` is [rows, tables, D].
+
+        A list's rows arrive summed. The sum's squared norm stands in for the sum of theirs, which
+        it equals on average when they are uncorrelated.
+        """
+        bags = torch.repeat_interleave(batch.lengths.flatten().long(), output_size=len(batch.ids))
+        tables = bags // batch.lengths.shape[1]
+        shares = self._shares[self._starts[tables] + batch.ids % self._sizes[tables]]
+        by_bag = shares.new_zeros(batch.lengths.numel()).index_add_(0, bags, shares)
+        mean_shares = by_bag.view_as(batch.lengths)[:, : batch.rows].T / batch.bag_sizes
+        return (mean_shares * embedding_sums.square().sum(2)).sum()

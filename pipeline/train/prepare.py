@@ -1,0 +1,97 @@
+"""The driver's work before any worker starts: check the data, count it, fit the encoders."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from crossfuse.pipeline.config import Config, DataConfig, FeatureConfig
+from crossfuse.pipeline.data.dataset import Dataset, open_dataset
+from crossfuse.pipeline.data.fitting import fit_encoders
+from crossfuse.pipeline.data.holdout import choose_holdout
+from crossfuse.pipeline.data.profile import profile_columns
+from crossfuse.pipeline.data.schema import check_columns
+from crossfuse.pipeline.data.split import Split, count_split
+from crossfuse.pipeline.data.target import Target, find_target
+from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.serve.folder import Blueprint, ModelFolder
+from crossfuse.pipeline.train.job import Job
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class CheckedData:
+    """`config` has its features and positive class filled in."""
+
+    config: Config
+    datasets: dict[str, Dataset]
+    splits: dict[str, Split]
+
+    def make_job(self, folder: ModelFolder) -> Job:
+        config, train = self.config, self.splits["train"]
+        assert config.features is not None
+        encoders = fit_encoders(train, config.features, config.data.fit_rows)
+        folder.write_blueprint(Blueprint(config.model, encoders, train.target))
+        return Job(config, folder, train, self.splits["valid"], self.splits.get("test"))
+
+
+def check_data(config: Config) -> CheckedData:
+    """Refuses what the footers and the label, weight and time columns show to be wrong."""
+    data = config.data
+    locations = {"train": data.train, "valid": data.valid, "test": data.test}
+    datasets = {name: open_dataset(paths) for name, paths in locations.items() if paths}
+    if config.features is not None:
+        _check_features(datasets, config.features)
+    target = find_target(datasets["train"], data.label, data.positive, data.weight)
+    features = config.features
+    if features is None:
+        profiles = profile_columns(datasets["train"], target, ignore=[data.time] * bool(data.time))
+        features = {p.column: FeatureConfig.model_validate(p.feature) for p in profiles if p.feature}
+        _check_features(datasets, features)
+
+    splits = _count_splits(datasets, data, target)
+    _check_splits(splits, config)
+    data = data.model_copy(update={"positive": target.positive})
+    return CheckedData(
+        config.model_copy(update={"features": features, "data": data}), datasets, splits
+    )
+
+
+def _check_features(datasets: Mapping[str, Dataset], features: Mapping[str, FeatureConfig]) -> None:
+    for dataset in datasets.values():
+        check_columns(dataset, {column: feature.kind for column, feature in features.items()})
+
+
+def _count_splits(
+    datasets: Mapping[str, Dataset], data: DataConfig, target: Target
+) -> dict[str, Split]:
+    train = datasets["train"]
+    targets = {name: target.for_scoring(datasets[name]) for name in datasets if name != "train"}
+    if data.time is not None:
+        check_columns(train, {data.time: "time"})
+    holdout = None if data.valid else choose_holdout(train, data.valid_share, data.time)
+    splits = {"train": count_split(train, target, holdout)}
+    if holdout is not None:
+        splits["valid"] = count_split(train, target, holdout, held_out=True)
+    return splits | {name: count_split(datasets[name], targets[name]) for name in targets}
+
+
+def _check_splits(splits: Mapping[str, Split], config: Config) -> None:
+    data = config.data
+    source = ", ".join(data.train)
+    more_rows = "Add rows, change data.valid_share, or set data.valid."
+    if not splits["valid"].rows or not splits["train"].rows:
+        raise InputError(f"{source} has too few rows to hold some out for validation. {more_rows}")
+    for name, split in splits.items():
+        if not split.weight:
+            raise InputError(f"The weight {data.weight!r} is 0 in every {name} row. Correct it.")
+    if not 0 < splits["train"].positive_weight < splits["train"].weight:
+        raise InputError(
+            f"{source}: the rows that would train have only one class of {data.label!r}, "
+            f"not counting any of weight 0. {more_rows}"
+        )
+    if not 0 < splits["valid"].positive_weight < splits["valid"].weight:
+        problem = f"The validation rows have only one class of {data.label!r}, so they have no AUC."
+        if config.train.monitor == "auc":
+            raise InputError(f"{problem} Set train.monitor=logloss, or validate on more rows.")
+        log.warning(problem)
