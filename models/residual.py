@@ -23,6 +23,9 @@ class ResidualUnit(nn.Module):
     def __init__(self, form: UnitForm, inputs: int, outputs: int, batch_norm: bool) -> None:
         super().__init__()
         self.branch = BRANCHES[form](inputs, outputs, batch_norm)
+        # Each unit starts close to its shortcut, so that a deep stack trains as fast as a short one.
+        weights = [p for name, p in self.branch.named_parameters() if name.endswith("weight")]
+        weights[-1].detach().mul_(0.1)
         self.shortcut = (
             nn.Identity() if inputs == outputs else nn.Linear(inputs, outputs, bias=False)
         )
@@ -37,10 +40,11 @@ def residual_stack(
     """A dense stem, then a unit for each width: from [B, inputs] to [B, widths[-1]].
 
     Neighbouring fields have nothing in common, so the stem learns the grid that is convolved.
+    Only the stem has dropout: along the shortcuts its noise would add up with depth.
     """
     layers = [dense(inputs, widths[0], batch_norm), nn.ReLU(), nn.Dropout(dropout)]
     for before, after in pairwise([widths[0], *widths]):
-        layers += [ResidualUnit(form, before, after, batch_norm), nn.Dropout(dropout)]
+        layers.append(ResidualUnit(form, before, after, batch_norm))
     return nn.Sequential(*layers)
 
 

@@ -34,10 +34,24 @@ Locations = Annotated[
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    def refuse(self, keys: set[str], reason: str) -> None:
-        """Refuses keys that the user set but that would have no effect."""
-        if unused := sorted(keys & self.model_fields_set):
-            raise ValueError(f"{unused[0]} has no effect {reason}; remove it")
+    def idle_keys(self) -> dict[str, str]:
+        """The keys that the other keys' values leave without effect, each with the reason."""
+        return {}
+
+    @model_validator(mode="after")
+    def _refuse_idle_keys(self) -> Self:
+        for key, reason in self.idle_keys().items():
+            if key in self.model_fields_set:
+                raise ValueError(f"{key} has no effect {reason}; remove it, or set it to null")
+        return self
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_default(cls, keys: Any) -> Any:
+        """That lets an override take back a key that the file sets."""
+        if not isinstance(keys, dict):
+            return keys
+        return {k: v for k, v in keys.items() if v is not None or k not in cls.model_fields}
 
 
 class DataConfig(Section):
@@ -53,11 +67,8 @@ class DataConfig(Section):
     shuffle_rows: NonNegativeInt = 524_288
     lanes: int = Field(16, ge=1, le=4096)
 
-    @model_validator(mode="after")
-    def _holdout_applies(self) -> Self:
-        if self.valid is not None:
-            self.refuse({"valid_share"}, "when data.valid is set")
-        return self
+    def idle_keys(self) -> dict[str, str]:
+        return dict.fromkeys(["valid_share", "time"] if self.valid else [], "with data.valid")
 
 
 ENCODINGS = {
@@ -81,16 +92,19 @@ class FeatureConfig(Section):
         value = {"kind": value} if isinstance(value, str) else value
         if not isinstance(value, dict):
             return value
-        return {"encoding": "bins" if value.get("kind") == "number" else "vocabulary", **value}
+        default = "bins" if value.get("kind") == "number" else "vocabulary"
+        return {**value, "encoding": value.get("encoding") or default}
 
     @model_validator(mode="after")
-    def _keys_apply(self) -> Self:
+    def _encoding_fits_kind(self) -> Self:
         if self.encoding not in ENCODINGS[self.kind]:
             choices = " or ".join(ENCODINGS[self.kind])
             raise ValueError(f"the encoding of kind {self.kind} must be {choices}")
-        unused = {"size", "min_count", "bins"} - ENCODING_KEYS.get(self.encoding, set())
-        self.refuse(unused, f"with encoding {self.encoding}")
         return self
+
+    def idle_keys(self) -> dict[str, str]:
+        idle = {"size", "min_count", "bins"} - ENCODING_KEYS.get(self.encoding, set())
+        return dict.fromkeys(sorted(idle), f"with encoding {self.encoding}")
 
 
 def model_options_class(model_type: object) -> type[ModelOptions]:
@@ -105,6 +119,7 @@ def _parse_model(value: Any) -> ModelOptions:
         return value
     if not isinstance(value, dict):
         raise ValueError("this is a section of keys; set model.type to choose a model")
+    value = {key: option for key, option in value.items() if option is not None}
     options = model_options_class(value.get("type", DCNOptions.type))
     return TypeAdapter(options).validate_python(value)
 
@@ -124,15 +139,12 @@ class TrainConfig(Section):
     table_optimizer: Literal["adagrad", "adam"] = "adagrad"
     table_learning_rate: PositiveFloat = 0.01
     table_l2: NonNegativeFloat = 0.1
-    clip_norm: PositiveFloat | None = 100.0
+    clip_norm: NonNegativeFloat = 100.0
     schedule: Literal["plateau", "cosine", "constant"] = "plateau"
     warmup_steps: NonNegativeInt = 0
 
-    @model_validator(mode="after")
-    def _stopping_applies(self) -> Self:
-        if self.epochs is not None:
-            self.refuse({"max_epochs", "patience"}, "when train.epochs is set")
-        return self
+    def idle_keys(self) -> dict[str, str]:
+        return dict.fromkeys(["max_epochs", "patience"] if self.epochs else [], "with train.epochs")
 
 
 class ClusterConfig(Section):
@@ -149,6 +161,18 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     cluster: ClusterConfig = ClusterConfig()
 
+    def resolved(self) -> dict[str, Any]:
+        """Every key that has an effect, with its value: a config that repeats this run."""
+        tree = self.model_dump(mode="json")
+        sections = [(self.data, tree["data"]), (self.train, tree["train"])]
+        sections += [
+            (entry, tree["features"][name]) for name, entry in (self.features or {}).items()
+        ]
+        for section, values in sections:
+            for key in section.idle_keys():
+                del values[key]
+        return tree
+
     @field_validator("version")
     @classmethod
     def _known_version(cls, version: int) -> int:
@@ -162,7 +186,9 @@ class Config(Section):
         if not (0 < len(name) <= 200 and name[0].isalnum()) or any(
             not (character.isalnum() or character in "._-") for character in name
         ):
-            raise ValueError("use up to 200 letters, digits, '.', '_' and '-', a letter or digit first")
+            raise ValueError(
+                "use up to 200 letters, digits, '.', '_' and '-', a letter or digit first"
+            )
         return name
 
     @field_validator("features", mode="before")

@@ -3,8 +3,10 @@
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+from crossfuse.pipeline.errors import InputError
 
 
 def home() -> Path:
@@ -21,3 +23,19 @@ def atomic(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_output(path: Path) -> Iterator[Path]:
+    """`atomic`, for a path that the user chose."""
+    if path.is_dir() or path.parts[0].endswith(":"):
+        raise InputError(f"{path} can't be written. Give the path of a local file.")
+    with ExitStack() as stack:
+        try:
+            scratch = stack.enter_context(atomic(path))
+            scratch.touch()
+        except OSError as error:
+            raise InputError(
+                f"{path} can't be written: {error.strerror}. Choose another."
+            ) from None
+        yield scratch

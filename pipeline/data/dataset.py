@@ -38,6 +38,11 @@ class Dataset:
         listing = "\n".join(f"{file.identity} {file.footer_digest}" for file in self.files)
         return hashlib.sha256(listing.encode()).hexdigest()[:32]
 
+    def refuse_as_output(self, output: Location) -> None:
+        target = os.path.realpath(output)
+        if any(os.path.realpath(file.path) == target for file in self.files):
+            raise InputError(f"{output} is one of the input files. Choose another output path.")
+
     def groups(self) -> list[tuple[DataFile, int]]:
         """Every row group that holds rows."""
         return [
@@ -61,7 +66,9 @@ def open_dataset(locations: Location | Sequence[Location]) -> Dataset:
             raise InputError(f"{name} can't be listed: {error}") from None
         local = isinstance(filesystem, fs.LocalFileSystem)
         for info in infos:
-            found.setdefault(os.path.realpath(info.path) if local else info.path, (filesystem, info))
+            found.setdefault(
+                os.path.realpath(info.path) if local else info.path, (filesystem, info)
+            )
     with ThreadPoolExecutor(16) as pool:
         files = list(pool.map(lambda entry: read_footer(*entry), found.values()))
     dataset = Dataset(", ".join(names), tuple(file for file in files if any(file.group_rows)))

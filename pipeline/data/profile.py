@@ -104,7 +104,9 @@ class _Column:
         if len(present) == 0 or (len(present) == len(numbers) and present.min() == present.max()):
             return self._constant({"kind": "number"})
         whole = np.isfinite(present).all() and (present == np.trunc(present)).all()
-        if whole and (named_as_id or _rare_values_matter(numbers, labels)):
+        if whole and (
+            named_as_id or (_spaced_as_ids(present) and _rare_values_matter(numbers, labels))
+        ):
             return self._as_ids("id")
         note = f"{present.min():.6g} to {present.max():.6g}"
         return ColumnProfile(
@@ -149,6 +151,12 @@ class _Column:
 
 def _nulls(nulls: int, rows: int) -> str:
     return f", {max(nulls / rows, 0.001):.1%} null" if nulls else ""
+
+
+def _spaced_as_ids(integers: NDArray[np.float64]) -> bool:
+    """Ids are numbered in sequence or hashed over a huge range. Amounts thin out in their tail."""
+    spread = np.ptp(integers)
+    return bool(len(np.unique(integers)) > spread / 4 or spread > max(2**31, integers.max() / 2))
 
 
 def _rare_values_matter(numbers: NDArray[np.float64], labels: NDArray[np.bool_]) -> bool:

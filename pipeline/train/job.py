@@ -48,6 +48,7 @@ class Started:
     steps_per_epoch: int
     tower_parameters: int
     plan: list[Placement]
+    versions: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,14 @@ class Outcome:
     rows_per_second: float
     peak_memory_mb: float
     evaluations: dict[str, Evaluation]
+
+    @property
+    def metrics(self) -> Metrics:
+        return {
+            f"{split}_{name}": value
+            for split, evaluation in self.evaluations.items()
+            for name, value in evaluation.metrics.items()
+        }
 
 
 Event = Started | Progress | EpochEnded | Outcome

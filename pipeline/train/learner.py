@@ -60,7 +60,7 @@ class Learner:
         penalty = self._penalty(batch, sums[..., : self._embedding_dim])
         # DDP and TorchRec both average gradients over the workers, and these are parts of a sum.
         ((loss / self._batch_weight + penalty) * dist.get_world_size()).backward()
-        if self._clip_norm is not None:
+        if self._clip_norm:
             torch.nn.utils.clip_grad_norm_(self._towers, self._clip_norm)
         for optimizer in self._dense:
             optimizer.step()

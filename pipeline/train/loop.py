@@ -4,7 +4,9 @@ import math
 import resource
 import time
 from collections.abc import Callable
+from importlib.metadata import version
 
+import fbgemm_gpu
 import torch
 import torch.distributed as dist
 
@@ -31,7 +33,10 @@ def run_training(job: Job, device: torch.device, report: Report) -> Learner:
     steps = reader.order.steps
     schedule = Schedule(job.config.train, steps)
     parameters = sum(parameter.numel() for parameter in learner.model.network.parameters())
-    report(Started(reader.workers, device.type, steps, parameters, learner.model.placements()))
+    plan = learner.model.placements()
+    versions = {module.__name__: str(module.__version__) for module in (torch, fbgemm_gpu)}
+    versions["torchrec"] = version("torchrec")
+    report(Started(reader.workers, device.type, steps, parameters, plan, versions))
 
     rows, seconds, evaluations = 0, 0.0, {}
     while not schedule.finished:

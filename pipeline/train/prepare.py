@@ -46,7 +46,9 @@ def check_data(config: Config) -> CheckedData:
     features = config.features
     if features is None:
         profiles = profile_columns(datasets["train"], target, ignore=[data.time] * bool(data.time))
-        features = {p.column: FeatureConfig.model_validate(p.feature) for p in profiles if p.feature}
+        features = {
+            p.column: FeatureConfig.model_validate(p.feature) for p in profiles if p.feature
+        }
         _check_features(datasets, features)
 
     splits = _count_splits(datasets, data, target)
@@ -67,8 +69,6 @@ def _count_splits(
 ) -> dict[str, Split]:
     train = datasets["train"]
     targets = {name: target.for_scoring(datasets[name]) for name in datasets if name != "train"}
-    if data.time is not None:
-        check_columns(train, {data.time: "time"})
     holdout = None if data.valid else choose_holdout(train, data.valid_share, data.time)
     splits = {"train": count_split(train, target, holdout)}
     if holdout is not None:

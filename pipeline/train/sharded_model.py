@@ -95,7 +95,9 @@ class ShardedModel:
             choice = self._plan.get_plan_for_module("tables")[config.name]
             spans = [(0, config.num_embeddings)] * len(choice.ranks)
             if choice.sharding_spec is not None:
-                spans = [(s.shard_offsets[0], s.shard_sizes[0]) for s in choice.sharding_spec.shards]
+                spans = [
+                    (s.shard_offsets[0], s.shard_sizes[0]) for s in choice.sharding_spec.shards
+                ]
             how = choice.sharding_type, choice.compute_kernel
             placements += [
                 Placement(column, *how, rank, *span, config.embedding_dim)

@@ -1,0 +1,145 @@
+"""The command line. Each command parses its arguments, calls one function and prints the result."""
+
+import json
+import logging
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from typing import Annotated, Any, TypeVar
+
+import typer
+from typer import Argument, Option
+
+import crossfuse
+from crossfuse.jobs import summaries
+from crossfuse.pipeline.errors import InputError, RunError
+
+Result = TypeVar("Result")
+Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
+Data = Annotated[str, Argument(metavar="DATA", help="A Parquet file, folder or quoted glob.")]
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="An MLflow URI such as models:/ads/3, or a model's folder.")
+]
+
+app = typer.Typer(
+    help="Train click-through and other tabular models on Parquet. Start with `crossfuse demo`.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.command()
+def demo(as_json: Json = False) -> None:
+    """Train, register and use both models on bundled data."""
+    _run(lambda: crossfuse.demo(), summaries.of_demo, as_json)
+
+
+@app.command()
+def init(
+    data: Data,
+    label: Annotated[str, Option(metavar="COL", help="The column to predict, with two classes.")],
+    output: Annotated[str, Option("--output", "-o", metavar="CONFIG", help="The file to write.")],
+    ignore: Annotated[
+        list[str] | None, Option(metavar="COL", help="A column to leave out. Repeat for more.")
+    ] = None,
+    positive: Annotated[
+        str | None, Option(metavar="CLASS", help="Default: 1, true or yes, else the rarer class.")
+    ] = None,
+    weight: Annotated[str | None, Option(metavar="COL", help="Each row's weight.")] = None,
+    time: Annotated[
+        str | None, Option(metavar="COL", help="Validate on the latest rows by this column.")
+    ] = None,
+    force: Annotated[bool, Option("--force", help="Replace CONFIG if it exists.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Profile a data set and write a config for it."""
+    _run(
+        lambda: crossfuse.init(
+            data,
+            label,
+            output,
+            ignore=ignore or (),
+            positive=positive,
+            weight=weight,
+            time=time,
+            force=force,
+        ),
+        summaries.of_init,
+        as_json,
+    )
+
+
+@app.command()
+def train(
+    config: Annotated[str, Argument(metavar="CONFIG", help="A YAML file, as `init` writes.")],
+    overrides: Annotated[
+        list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as model.type=drim.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Train a model and register it in MLflow."""
+    _run(lambda: crossfuse.train(config, overrides or ()), summaries.of_train, as_json)
+
+
+@app.command()
+def evaluate(model: Model, data: Data, as_json: Json = False) -> None:
+    """Measure a model on labelled rows."""
+    _run(lambda: crossfuse.evaluate(model, data), summaries.of_evaluate, as_json)
+
+
+@app.command()
+def predict(
+    model: Model,
+    data: Data,
+    output: Annotated[str, Option("--output", "-o", metavar="OUT", help="The file to write.")],
+    as_json: Json = False,
+) -> None:
+    """Write each row's score to Parquet, in input order."""
+    _run(lambda: crossfuse.predict(model, data, output), summaries.of_predict, as_json)
+
+
+@app.command()
+def ui(port: Annotated[int, Option(min=1, max=65535, help="On 127.0.0.1.")] = 5000) -> None:
+    """Serve the MLflow UI for the local runs."""
+    crossfuse.ui(port)
+
+
+@app.command()
+def doctor(as_json: Json = False) -> None:
+    """Report versions and devices, and how to fix a mismatch."""
+    if _run(lambda: crossfuse.doctor(), summaries.of_doctor, as_json).problems:
+        raise typer.Exit(1)
+
+
+def _run(job: Callable[[], Result], summary: Callable[[Result], str], as_json: bool) -> Result:
+    # Standard output is the result's alone, whatever a library prints.
+    with redirect_stdout(sys.stderr):
+        result: Any = job()
+    print(json.dumps(asdict(result)) if as_json else summary(result))
+    return result
+
+
+class _StandardError(logging.Handler):
+    """Looks `sys.stderr` up for each line, since the progress bar swaps it to keep lines whole."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr)
+
+
+def main() -> None:
+    logger = logging.getLogger("crossfuse")
+    logger.handlers, logger.propagate = [_StandardError()], False
+    logger.setLevel(logging.INFO)
+    # A scheduler's SIGTERM gets the same clean-up as Ctrl-C.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app(prog_name="crossfuse")
+    except (InputError, RunError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

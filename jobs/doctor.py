@@ -1,0 +1,49 @@
+"""`crossfuse doctor`"""
+
+import os
+import platform
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+import crossfuse
+from crossfuse.pipeline.stack import installed_stack, installed_version
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """This machine can train if `problems` is empty. Each problem names its fix."""
+
+    versions: dict[str, str | None]
+    devices: list[str]
+    problems: list[str]
+
+
+def doctor() -> Diagnosis:
+    """Reports versions and devices, and checks that TorchRec can load here."""
+    stack = installed_stack()
+    versions = {
+        "crossfuse": crossfuse.__version__,
+        "python": platform.python_version(),
+        "torch": stack.torch,
+        "torchrec": stack.torchrec,
+        "fbgemm": stack.fbgemm and f"{stack.fbgemm} ({'CUDA' if stack.fbgemm_has_cuda else 'CPU'})",
+    } | {package: installed_version(package) for package in ("ray", "mlflow", "pyarrow")}
+    gpus = [torch.cuda.get_device_properties(n) for n in range(torch.cuda.device_count())]
+    memory = psutil.virtual_memory().total
+    devices = [f"cpu: {len(os.sched_getaffinity(0))} cores, {memory / 2**30:.0f} GiB"]
+    devices += [f"cuda:{n}: {g.name}, {g.total_memory / 2**30:.0f} GiB" for n, g in enumerate(gpus)]
+    return Diagnosis(versions, devices, stack.problems(use_gpu=bool(gpus)) or _import_problems())
+
+
+def _import_problems() -> list[str]:
+    # In a process of its own, since a mismatched native library can crash the one that loads it.
+    command = [sys.executable, "-c", "import torchrec.distributed"]
+    loaded = subprocess.run(command, capture_output=True, text=True, check=False)
+    if loaded.returncode == 0:
+        return []
+    cause = loaded.stderr.strip().rpartition("\n")[2] or f"exit status {loaded.returncode}"
+    return [f"TorchRec can't be imported: {cause}. Fix: delete .venv, and run `make setup`."]

@@ -1,0 +1,34 @@
+"""`crossfuse predict`"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from crossfuse.pipeline.data.dataset import open_dataset
+from crossfuse.pipeline.files import atomic_output
+from crossfuse.pipeline.metrics import sigmoid
+from crossfuse.pipeline.tracking.registry import open_model
+
+_SCHEMA = pa.schema({"score": pa.float64()})
+
+
+@dataclass(frozen=True)
+class PredictResult:
+    rows: int
+    output: str
+
+
+def predict(model: str | Path, data: str | Path, output: str | Path) -> PredictResult:
+    """Writes a Parquet file with each row's probability of the positive class, in input order."""
+    dataset = open_dataset(data)
+    dataset.refuse_as_output(output)
+    rows = 0
+    with open_model(model) as predictor:
+        chunks = predictor.stream(dataset)
+        with atomic_output(Path(output)) as scratch, pq.ParquetWriter(scratch, _SCHEMA) as writer:
+            for _, _, logits in chunks:
+                writer.write_batch(pa.record_batch([sigmoid(logits)], _SCHEMA))
+                rows += len(logits)
+    return PredictResult(rows, str(output))

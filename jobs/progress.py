@@ -1,0 +1,97 @@
+"""Shows a run's progress on standard error: a bar on a terminal, plain lines elsewhere."""
+
+import logging
+import time
+from collections import deque
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, TextColumn
+from rich.progress import Progress as Bar
+
+from crossfuse.jobs.summaries import figure
+from crossfuse.pipeline.train.job import EpochEnded, Event, Job, Progress, Started
+
+LINE_SECONDS = 10.0
+
+log = logging.getLogger(__name__)
+
+
+class TrainingDisplay:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._steps = 1
+        self._speeds: deque[float] = deque(maxlen=10)
+        self._last_line = -LINE_SECONDS
+        console = Console(stderr=True)
+        self._bar = Bar(
+            TextColumn("{task.description}"),
+            BarColumn(bar_width=20),
+            TextColumn("{task.fields[status]}"),
+            console=console,
+            transient=True,
+            disable=not (console.is_interactive and log.isEnabledFor(logging.INFO)),
+        )
+        self._task = self._bar.add_task("starting", total=None, status="")
+
+    def __enter__(self) -> Self:
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def show(self, event: Event) -> None:
+        match event:
+            case Started():
+                self._steps = event.steps_per_epoch
+                self._show_start(event)
+            case Progress():
+                self._show_progress(event)
+            case EpochEnded():
+                valid = event.valid.metrics
+                log.info(
+                    f"epoch {event.epoch}: train loss {event.train_loss:.4f}, valid loss "
+                    f"{figure(valid['logloss'])}, valid AUC {figure(valid['auc'])}"
+                    + " (best)"
+                    * event.is_best
+                )
+
+    def _show_start(self, event: Started) -> None:
+        tables = [
+            {shard.column for shard in event.plan if shard.worker == worker}
+            for worker in range(event.workers)
+        ]
+        held = " + ".join(str(len(columns)) for columns in tables)
+        log.info(
+            f"Training {self._job.config.model.type} on {event.workers} {event.device} "
+            f"worker{'s' * (event.workers > 1)} holding {held} tables, "
+            f"{self._steps:,} steps of {self._job.batch_size:,} rows an epoch"
+        )
+        if event.workers > (lanes := self._job.config.data.lanes):
+            log.warning(
+                f"With {lanes} lanes, some of the {event.workers} workers decode the same rows. "
+                f"Set data.lanes={event.workers} to read faster."
+            )
+
+    def _show_progress(self, event: Progress) -> None:
+        epoch, done = divmod(event.step - 1, self._steps)
+        done += 1
+        self._speeds.append(event.rows_per_second)
+        speed = sorted(self._speeds)[len(self._speeds) // 2]
+        # With early stopping, only the epoch's end is known.
+        epochs = self._job.config.train.epochs
+        steps_left = epochs * self._steps - event.step if epochs else self._steps - done
+        left = timedelta(seconds=round(steps_left * self._job.batch_size / speed))
+        title = f"epoch {epoch + 1}" + (f"/{epochs}" if epochs else "")
+        status = f"{speed:,.0f} rows/s, loss {event.loss:.4f}, {left} left"
+        status += "" if epochs else " in epoch"
+        self._bar.update(
+            self._task, description=title, total=self._steps, completed=done, status=status
+        )
+        if self._bar.disable and time.monotonic() - self._last_line >= LINE_SECONDS:
+            self._last_line = time.monotonic()
+            log.info(f"{title}, step {done:,}/{self._steps:,}: {status}")

@@ -1,0 +1,98 @@
+"""Each command's result as text for a person."""
+
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from shutil import which
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from crossfuse.jobs.demo import DemoResult
+    from crossfuse.jobs.doctor import Diagnosis
+    from crossfuse.jobs.evaluate import EvaluateResult
+    from crossfuse.jobs.init import InitResult
+    from crossfuse.jobs.predict import PredictResult
+    from crossfuse.jobs.train import TrainResult
+
+
+def figure(metric: float | None) -> str:
+    return "n/a" if metric is None else f"{metric:.4f}"
+
+
+def of_init(result: "InitResult") -> str:
+    lines = [
+        f"Wrote {result.config}: {len(result.features)} features, {result.rows:,} rows, "
+        f"positive class {result.positive!r}."
+    ]
+    lines += [f"Left out {column!r}: {reason}." for column, reason in result.left_out.items()]
+    return "\n".join([*lines, f"Next: {_command('train', result.config)}"])
+
+
+def of_train(result: "TrainResult") -> str:
+    by_split: dict[str, dict[str, float | None]] = {}
+    for key, value in result.metrics.items():
+        split, _, name = key.partition("_")
+        by_split.setdefault(split, {})[name] = value
+    return (
+        f"{_metrics_table(by_split)}\n\n"
+        f"Registered {result.model_uri}: epoch {result.best_epoch} of {result.epochs}, trained at "
+        f"{result.rows_per_second:,.0f} rows/s.\n"
+        f"Score rows: {_command('predict', result.model_uri, 'DATA', '-o', 'scores.parquet')}\n"
+        f"See run {result.run_id}: {_command('ui')}"
+    )
+
+
+def of_evaluate(result: "EvaluateResult") -> str:
+    return _metrics_table({f"{result.rows:,} rows": result.metrics})
+
+
+def of_predict(result: "PredictResult") -> str:
+    return f"Wrote {result.rows:,} scores to {result.output}."
+
+
+def of_doctor(result: "Diagnosis") -> str:
+    versions = _table([[name, found or "not installed"] for name, found in result.versions.items()])
+    verdict = "\n".join(result.problems) or "Ready to train."
+    return "\n\n".join([versions, "\n".join(result.devices), verdict])
+
+
+def of_demo(result: "DemoResult") -> str:
+    import pyarrow.parquet as pq
+
+    metrics = ["valid_logloss", "test_logloss", "test_auc"]
+    models = [["model", "registered as", *metrics, "rows/s"]]
+    for kind, run in result.runs.items():
+        figures = [figure(run.metrics[name]) for name in metrics]
+        models.append([kind, run.model_uri, *figures, f"{run.rows_per_second:,.0f}"])
+    shown = ["age", "education", "occupation", "hours-per-week"]
+    rows = pq.read_table(result.new_rows, columns=shown).slice(0, 3).to_pylist()
+    scores = pq.read_table(result.scores)["score"].to_pylist()
+    scored = [
+        [*map(str, row.values()), figure(score)] for row, score in zip(rows, scores, strict=False)
+    ]
+    return (
+        f"\n{_table(models)}\n\n"
+        f"{result.best} did best on validation, and scored {len(scores):,} new rows:\n\n"
+        f"{_table([[*shown, 'score'], *scored])}\n\n"
+        f"Compare the runs:  {_command('ui')}\n"
+        f"Use your own data: {_command('init', 'DATA', '--label', 'COLUMN', '-o', 'config.yaml')}"
+    )
+
+
+def _metrics_table(columns: Mapping[str, Mapping[str, float | None]]) -> str:
+    names = next(iter(columns.values()))
+    rows = [[name, *(figure(column[name]) for column in columns.values())] for name in names]
+    return _table([["", *columns], *rows])
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _command(*arguments: str) -> str:
+    """A line to paste, which also works when the environment isn't activated."""
+    started_as = sys.argv[0]
+    by_name = which("crossfuse") or Path(started_as).name != "crossfuse"
+    return shlex.join(["crossfuse" if by_name else started_as, *arguments])

@@ -1,0 +1,156 @@
+"""Finds or starts Ray, and sizes the worker group for it."""
+
+import logging
+import os
+import signal
+import site
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import ray
+import torch
+from ray._private import ray_constants
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+
+import crossfuse
+from crossfuse.pipeline.config import ClusterConfig
+from crossfuse.pipeline.errors import InputError, RunError
+from crossfuse.pipeline.stack import installed_stack
+
+# Batches never pass through the object store, so it needs little of its usual 30% of memory.
+OBJECT_STORE_BYTES = 256 << 20
+_STAY_LOCAL = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: listen on loopback only.
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+}
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Workers:
+    count: int
+    use_gpu: bool
+    cpus_each: int
+
+
+def check_local_machine(config: ClusterConfig) -> None:
+    """If the workers will run here, refuses GPUs or libraries that this machine lacks."""
+    if ray.is_initialized() or os.environ.get("RAY_ADDRESS"):
+        return
+    gpus = torch.cuda.device_count()
+    if _wants_gpu(config, gpus) and gpus < (config.workers or 1):
+        raise InputError(
+            f"{config.workers or 1} worker(s) need a GPU each, and torch sees {gpus}. Set "
+            "cluster.device=cpu or fewer cluster.workers, or run `crossfuse doctor`."
+        )
+    if problems := installed_stack().problems(_wants_gpu(config, gpus)):
+        raise RunError(problems[0])
+
+
+def size_workers(config: ClusterConfig) -> Workers:
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    gpus = int(sum(node.get("GPU", 0) for node in nodes))
+    use_gpu = _wants_gpu(config, gpus)
+    count = config.workers or (max(gpus, 1) if use_gpu else 1)
+    cpus = [int(node.get("CPU", 0)) for node in nodes if node.get("GPU") or not use_gpu]
+    if sum(cpus) < count or (use_gpu and gpus < count):
+        log.warning(f"The cluster has no room for {count} workers yet. Waiting for it to grow.")
+    shares = range(1, max(cpus, default=1) + 1)
+    fitting = [share for share in shares if sum(total // share for total in cpus) >= count]
+    return Workers(count, use_gpu, max(fitting, default=1))
+
+
+def _wants_gpu(config: ClusterConfig, gpus: int) -> bool:
+    return config.device == "cuda" or (config.device == "auto" and gpus > 0)
+
+
+@contextmanager
+def ray_session(workers: int | None) -> Iterator[None]:
+    """Uses the process's Ray if it has one, else RAY_ADDRESS, else a private Ray on this machine."""
+    if ray.is_initialized():
+        yield
+        return
+    with tempfile.TemporaryDirectory(prefix="crossfuse-") as ray_home:
+        try:
+            with keeping_handler(signal.SIGTERM):
+                if address := os.environ.get("RAY_ADDRESS"):
+                    _connect(address)
+                else:
+                    _start_embedded(workers or 1, Path(ray_home))
+            yield
+        finally:
+            ray.shutdown()
+
+
+def _connect(address: str) -> None:
+    if "://" in address:
+        raise InputError(f"RAY_ADDRESS is {address}, but must be `auto` or the head's host:port.")
+    try:
+        ray.init(
+            address,
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+            runtime_env={"py_modules": [str(Path(crossfuse.__file__).parent)]},
+        )
+    except (ConnectionError, ray.exceptions.AuthenticationError) as error:
+        raise RunError(f"Can't join the Ray cluster at RAY_ADDRESS={address}: {error}") from None
+
+
+def _start_embedded(workers: int, home: Path) -> None:
+    real_home = Path.home()
+    # Ray asks the cloud metadata addresses where it is running, even with usage statistics off,
+    # unless this file is in the home folder. Its processes keep that home; the workers don't.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    startup = {**_STAY_LOCAL, "HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+    # All of Ray's processes must find the same token, which it keeps in the real home.
+    ensure_token_if_auth_enabled()
+    token = real_home / ".ray" / "auth_token"
+    if token.exists() and not os.environ.get("RAY_AUTH_TOKEN_PATH"):
+        startup["RAY_AUTH_TOKEN_PATH"] = str(token)
+    # The driver's Ray read its variable when it was imported.
+    was_open, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    try:
+        with _environment(startup):
+            ray.init(
+                "local",
+                num_cpus=max(ray._private.utils.get_num_cpus(), workers),
+                num_gpus=torch.cuda.device_count(),
+                object_store_memory=OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+                log_to_driver=False,
+                runtime_env={"env_vars": {"HOME": str(real_home)}},
+            )
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = was_open
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+@contextmanager
+def keeping_handler(number: signal.Signals) -> Iterator[None]:
+    """Ray installs signal handlers of its own, and leaves them there."""
+    handler = signal.getsignal(number)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(number, handler)

@@ -1,0 +1,99 @@
+"""Runs a job on Ray Train, and brings its events back to the driver."""
+
+import signal
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import ray
+import ray.train
+import ray.train.torch
+import torch
+from ray.train import RunConfig, ScalingConfig
+from ray.train.torch import TorchTrainer
+
+from crossfuse.pipeline.errors import InputError, RunError
+from crossfuse.pipeline.train.cluster import Workers, keeping_handler
+from crossfuse.pipeline.train.job import Event, Job, Outcome
+from crossfuse.pipeline.train.mailbox import Mailbox
+from crossfuse.pipeline.train.rendezvous import torch_config
+
+POLL_SECONDS = 0.2
+
+
+def launch(job: Job, workers: Workers, on_event: Callable[[Event], None]) -> Outcome:
+    """`on_event` is called on another thread, with each of the first worker's events."""
+    mailbox = Mailbox()
+    scratch = job.folder.path.parent
+    trainer = TorchTrainer(
+        _work,
+        train_loop_config={"job": job, "mailbox": mailbox, "threads": workers.cpus_each},
+        torch_config=torch_config(scratch),
+        scaling_config=ScalingConfig(
+            num_workers=workers.count,
+            use_gpu=workers.use_gpu,
+            resources_per_worker={"CPU": workers.cpus_each},
+        ),
+        run_config=RunConfig(name="ray", storage_path=str(scratch)),
+    )
+    ended = threading.Event()
+    with ThreadPoolExecutor(1, thread_name_prefix="events") as thread:
+        relay = thread.submit(_relay, mailbox, on_event, ended)
+        try:
+            _fit(trainer)
+        except ray.train.TrainingFailedError as error:
+            ended.set()
+            raise relay.exception() or _explain(error) from None
+        finally:
+            ended.set()
+    outcome = relay.result()
+    assert isinstance(outcome, Outcome)
+    return outcome
+
+
+def _fit(trainer: TorchTrainer) -> None:
+    with keeping_handler(signal.SIGINT):
+        try:
+            trainer.fit()
+        except SystemExit as stop:
+            # Ray Train answers Ctrl-C by ending the workers, and then exits as if all were well.
+            if stop.code == 0:
+                raise KeyboardInterrupt from None
+            raise
+
+
+def _relay(
+    mailbox: Mailbox, on_event: Callable[[Event], None], ended: threading.Event
+) -> Event | None:
+    """Passes events on until the run has ended, and gives the last one."""
+    event = None
+    try:
+        while True:
+            is_last_round = ended.wait(POLL_SECONDS)
+            for event in mailbox.collect():
+                on_event(event)
+            if is_last_round:
+                return event
+    finally:
+        # If the driver is leaving early, the next report fails and so ends the workers.
+        mailbox.close()
+
+
+def _work(arguments: dict[str, Any]) -> None:
+    # Imported here because a head node without a GPU can't import TorchRec from a CUDA image.
+    from crossfuse.pipeline.train.loop import run_training
+
+    torch.set_num_threads(arguments["threads"])
+    is_first = ray.train.get_context().get_world_rank() == 0
+    report = arguments["mailbox"].post if is_first else lambda event: None
+    run_training(arguments["job"], ray.train.torch.get_device(), report)
+
+
+def _explain(error: BaseException) -> Exception:
+    """One worker's error makes the others' collectives fail too. Ours is the cause."""
+    failures = getattr(error, "worker_failures", {}).values()
+    for failure in failures:
+        if isinstance(failure, InputError | RunError):
+            return failure
+    return RunError(f"Training failed on Ray. {error}")
