@@ -15,6 +15,7 @@ from typer import Argument, Option
 import crossfuse
 from crossfuse.jobs import summaries
 from crossfuse.pipeline.errors import InputError, RunError
+from crossfuse.pipeline.train.process import collect_garbage_rarely
 
 Result = TypeVar("Result")
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
@@ -133,6 +134,7 @@ class _StandardError(logging.Handler):
 
 
 def main() -> None:
+    collect_garbage_rarely()
     logger = logging.getLogger("crossfuse")
     logger.handlers, logger.propagate = [_StandardError()], False
     logger.setLevel(logging.INFO)

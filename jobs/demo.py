@@ -16,6 +16,8 @@ from crossfuse.pipeline.train.cluster import ray_session
 ADULT = Path(__file__).parent / "demo_data" / "adult.parquet"
 LABEL = "income"
 WORKERS = 2
+# Later epochs add about 0.001 AUC, and would double the wait.
+MAX_EPOCHS = 6
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +42,7 @@ def demo() -> DemoResult:
     overrides = [f"data.{split}={paths[split]}" for split in ("valid", "test")]
     # On the CPU, because a machine with one GPU can't give two workers one each.
     overrides += [f"cluster.workers={WORKERS}", "cluster.device=cpu"]
+    overrides += [f"train.max_epochs={MAX_EPOCHS}"]
     with ray_session(WORKERS):
         runs = {kind: train(config, [*overrides, f"model.type={kind}"]) for kind in ("dcn", "drim")}
     best = min(runs, key=lambda kind: runs[kind].metrics["valid_logloss"] or 0.0)

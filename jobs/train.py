@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,8 +14,8 @@ from crossfuse.pipeline.files import home
 from crossfuse.pipeline.serve.folder import ModelFolder
 from crossfuse.pipeline.tracking.registry import register
 from crossfuse.pipeline.tracking.run import Run, start_run
-from crossfuse.pipeline.train.job import Event, Job, Metrics, Outcome
-from crossfuse.pipeline.train.prepare import check_data
+from crossfuse.pipeline.train.job import Event, Job, Launched, Metrics, Outcome
+from crossfuse.pipeline.train.prepare import CheckedData, check_data
 
 log = logging.getLogger(__name__)
 
@@ -45,12 +46,11 @@ def train(config: str | Path, overrides: Sequence[str] = ()) -> TrainResult:
 
     check_local_machine(data.config.cluster)
     with start_run(data.config) as run:
-        scratch = home() / "work" / run.id
+        scratch = home() / "work" / uuid.uuid4().hex
         try:
             log.info(f"Fitting encoders on {data.splits['train'].rows:,} training rows")
             job = data.make_job(ModelFolder(scratch / "model"))
-            run.log_inputs(data, job)
-            outcome = _train_on_ray(job, run)
+            outcome = _train_on_ray(data, job, run)
         except BaseException:
             shutil.rmtree(scratch, ignore_errors=True)
             raise
@@ -73,7 +73,7 @@ def train(config: str | Path, overrides: Sequence[str] = ()) -> TrainResult:
     )
 
 
-def _train_on_ray(job: Job, run: Run) -> Outcome:
+def _train_on_ray(data: CheckedData, job: Job, run: Run) -> Outcome:
     from crossfuse.pipeline.train.cluster import ray_session, size_workers
     from crossfuse.pipeline.train.launch import launch
 
@@ -82,6 +82,8 @@ def _train_on_ray(job: Job, run: Run) -> Outcome:
     with ray_session(cluster.workers), TrainingDisplay(job) as display:
 
         def on_event(event: Event) -> None:
+            if isinstance(event, Launched):
+                run.log_inputs(data, job)
             display.show(event)
             run.log(event)
 

@@ -89,6 +89,9 @@ def _per_channel(values: Tensor, like: Tensor) -> Tensor:
 
 
 def _sum_over_workers(values: Tensor) -> Tensor:
-    if dist.is_initialized() and dist.get_world_size() > 1:
-        dist.all_reduce(values)
-    return values
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return values
+    # For so few numbers, gathering takes half the round trips of an all-reduce.
+    gathered = [torch.empty_like(values) for _ in range(dist.get_world_size())]
+    dist.all_gather(gathered, values)
+    return torch.stack(gathered).sum(0)

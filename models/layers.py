@@ -25,8 +25,19 @@ def convolution(inputs: int, outputs: int, size: int, batch_norm: bool) -> nn.Mo
 def mlp(inputs: int, widths: Sequence[int], batch_norm: bool, dropout: float) -> nn.Sequential:
     layers: list[nn.Module] = []
     for before, after in pairwise([inputs, *widths]):
-        layers += [dense(before, after, batch_norm), nn.ReLU(), nn.Dropout(dropout)]
+        layers += [dense(before, after, batch_norm), nn.ReLU(), Dropout(dropout)]
     return nn.Sequential(*layers)
+
+
+class Dropout(nn.Dropout):
+    """On a CPU, draws 15 random bits for each value. torch's own draws 64, a quarter of a step."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and self.p and x.is_cpu):
+            return super().forward(x)
+        words = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_()
+        bits = words.view(torch.int16)[: x.numel()].view(x.shape) & 0x7FFF
+        return x * (bits >= round(self.p * 0x8000)).to(x.dtype).div_(1 - self.p)
 
 
 class NumberVectors(nn.Module):

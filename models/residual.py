@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from crossfuse.models.layers import convolution, dense
+from crossfuse.models.layers import Dropout, convolution, dense
 
 UnitForm = Literal["plain", "bottleneck", "inception"]
 
@@ -42,7 +42,7 @@ def residual_stack(
     Neighbouring fields have nothing in common, so the stem learns the grid that is convolved.
     Only the stem has dropout: along the shortcuts its noise would add up with depth.
     """
-    layers = [dense(inputs, widths[0], batch_norm), nn.ReLU(), nn.Dropout(dropout)]
+    layers = [dense(inputs, widths[0], batch_norm), nn.ReLU(), Dropout(dropout)]
     for before, after in pairwise([widths[0], *widths]):
         layers.append(ResidualUnit(form, before, after, batch_norm))
     return nn.Sequential(*layers)

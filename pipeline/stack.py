@@ -75,7 +75,9 @@ def installed_version(package: str) -> str | None:
 def _fbgemm_build() -> tuple[str | None, bool]:
     """If both builds are installed, the folder holds the later one, and its own file says which."""
     spec = find_spec("fbgemm_gpu")
-    path = Path(spec.origin).parent / "docs/target.default.json.py" if spec and spec.origin else None
+    path = (
+        Path(spec.origin).parent / "docs/target.default.json.py" if spec and spec.origin else None
+    )
     if path is None or not path.exists():
         return None, False
     stated = json.loads(path.read_bytes())

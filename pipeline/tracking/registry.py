@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -29,7 +30,9 @@ def register(client: "MlflowClient", run_id: str, name: str, folder: ModelFolder
     from mlflow.exceptions import MlflowException
 
     blueprint = folder.read_blueprint()
-    with tempfile.TemporaryDirectory(dir=folder.path.parent) as scratch:
+    with tempfile.TemporaryDirectory(dir=folder.path.parent) as scratch, warnings.catch_warnings():
+        # An example would put a user's row in the registry.
+        warnings.filterwarnings("ignore", ".*An input example was not provided")
         packaged = Path(scratch, ARTIFACT)
         mlflow.pyfunc.save_model(
             str(packaged),

@@ -1,11 +1,13 @@
 """One MLflow run for one job."""
 
 import json
+import logging
 import platform
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from functools import cached_property
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
@@ -26,14 +28,32 @@ if TYPE_CHECKING:
 FLUSH_SECONDS = 3.0
 MAX_PARAMETER_LENGTH = 6000
 
+log = logging.getLogger(__name__)
+
 
 class Run:
-    def __init__(self, client: "MlflowClient", run_id: str) -> None:
-        self.client = client
-        self.id = run_id
+    """Created in the store on first use, so that loading MLflow can overlap the workers' start."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
         self._unsent: list[tuple[str, float, int, int]] = []
         self._flushed_at = time.monotonic()
+        self._began = int(time.time() * 1000)
 
+    @cached_property
+    def client(self) -> "MlflowClient":
+        return connect()
+
+    @cached_property
+    def id(self) -> str:
+        versions = {package: version(package) for package in ("ray", "pyarrow", "mlflow-skinny")}
+        versions |= {"crossfuse": crossfuse.__version__, "python": platform.python_version()}
+        tags = {f"version.{package}": found for package, found in versions.items()}
+        experiment = _experiment_id(self.client, self._config.name)
+        created = self.client.create_run(experiment, self._began, tags, self._config.model.type)
+        return created.info.run_id
+
+    @mlflow_errors()
     def log_inputs(self, data: CheckedData, job: Job) -> None:
         config = data.config.resolved()
         self.client.log_text(self.id, yaml.safe_dump(config, sort_keys=False), "config.yaml")
@@ -47,6 +67,7 @@ class Run:
         parameters |= {f"fingerprint.{name}": d.fingerprint for name, d in data.datasets.items()}
         self._log_parameters(parameters)
 
+    @mlflow_errors()
     def log(self, event: Event) -> None:
         match event:
             case Started():
@@ -102,29 +123,22 @@ class Run:
 @contextmanager
 def start_run(config: Config) -> Iterator[Run]:
     """The run ends as finished, failed or, after Ctrl-C, killed."""
-    client = connect()
-    tags = {
-        f"version.{package}": version(package) for package in ("ray", "pyarrow", "mlflow-skinny")
-    }
-    tags |= {
-        "version.crossfuse": crossfuse.__version__,
-        "version.python": platform.python_version(),
-    }
+    run = Run(config)
+    if not is_embedded():
+        with mlflow_errors():
+            log.info(f"Tracking in run {run.id}")
+    try:
+        yield run
+    except BaseException as error:
+        # The job's own error matters more than a failure to record it.
+        with suppress(Exception):
+            failed = isinstance(error, Exception)
+            run.client.set_terminated(run.id, "FAILED" if failed else "KILLED")
+            run.client.set_tag(run.id, "error", str(error)[:5000] if failed else "interrupted")
+            run.flush()
+        raise
     with mlflow_errors():
-        experiment = _experiment_id(client, config.name)
-        created = client.create_run(experiment, tags=tags, run_name=config.model.type)
-        run = Run(client, created.info.run_id)
-        try:
-            yield run
-        except BaseException as error:
-            # The job's own error matters more than a failure to record it.
-            with suppress(Exception):
-                failed = isinstance(error, Exception)
-                client.set_terminated(run.id, "FAILED" if failed else "KILLED")
-                client.set_tag(run.id, "error", str(error)[:5000] if failed else "interrupted")
-                run.flush()
-            raise
-        client.set_terminated(run.id)
+        run.client.set_terminated(run.id)
 
 
 def _experiment_id(client: "MlflowClient", name: str) -> str:

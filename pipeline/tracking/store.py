@@ -60,6 +60,7 @@ def connect() -> "MlflowClient":
 
 @contextmanager
 def mlflow_errors() -> Iterator[None]:
+    keep_mlflow_local()
     from mlflow.exceptions import MlflowException
 
     try:

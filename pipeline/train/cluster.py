@@ -23,12 +23,19 @@ from crossfuse.pipeline.stack import installed_stack
 
 # Batches never pass through the object store, so it needs little of its usual 30% of memory.
 OBJECT_STORE_BYTES = 256 << 20
+_SETUP_HOOK = "crossfuse.pipeline.train.process.collect_garbage_rarely"
 _STAY_LOCAL = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: listen on loopback only.
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+}
+_START_QUICKLY = {
+    # Ray Train can't use processes that were started ahead of it.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
 }
 
 log = logging.getLogger(__name__)
@@ -109,12 +116,19 @@ def _start_embedded(workers: int, home: Path) -> None:
     # Ray asks the cloud metadata addresses where it is running, even with usage statistics off,
     # unless this file is in the home folder. Its processes keep that home; the workers don't.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    startup = {**_STAY_LOCAL, "HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+    startup = {
+        **_STAY_LOCAL,
+        **_START_QUICKLY,
+        "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
     # All of Ray's processes must find the same token, which it keeps in the real home.
     ensure_token_if_auth_enabled()
     token = real_home / ".ray" / "auth_token"
     if token.exists() and not os.environ.get("RAY_AUTH_TOKEN_PATH"):
         startup["RAY_AUTH_TOKEN_PATH"] = str(token)
+    # The watcher is one more process to start, and nothing pre-empts a local worker.
+    worker_variables = {"HOME": str(real_home), "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
     # The driver's Ray read its variable when it was imported.
     was_open, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     try:
@@ -127,7 +141,10 @@ def _start_embedded(workers: int, home: Path) -> None:
                 include_dashboard=False,
                 logging_level=logging.ERROR,
                 log_to_driver=False,
-                runtime_env={"env_vars": {"HOME": str(real_home)}},
+                runtime_env={
+                    "env_vars": worker_variables,
+                    "worker_process_setup_hook": _SETUP_HOOK,
+                },
             )
     finally:
         ray_constants.ENABLE_RAY_CLUSTER = was_open

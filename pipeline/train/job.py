@@ -42,6 +42,11 @@ class Placement:
 
 
 @dataclass(frozen=True)
+class Launched:
+    """Ray is starting the workers, which leaves the driver idle for some seconds."""
+
+
+@dataclass(frozen=True)
 class Started:
     workers: int
     device: str
@@ -99,4 +104,4 @@ class Outcome:
         }
 
 
-Event = Started | Progress | EpochEnded | Outcome
+Event = Launched | Started | Progress | EpochEnded | Outcome

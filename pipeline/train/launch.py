@@ -1,35 +1,39 @@
 """Runs a job on Ray Train, and brings its events back to the driver."""
 
+import pickle
 import signal
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import ray
-import ray.train
-import ray.train.torch
-import torch
-from ray.train import RunConfig, ScalingConfig
-from ray.train.torch import TorchTrainer
+from ray.train import RunConfig, ScalingConfig, TrainingFailedError
+from ray.train.torch import TorchConfig, TorchTrainer
 
 from crossfuse.pipeline.errors import InputError, RunError
 from crossfuse.pipeline.train.cluster import Workers, keeping_handler
-from crossfuse.pipeline.train.job import Event, Job, Outcome
+from crossfuse.pipeline.train.job import Event, Job, Launched, Outcome
 from crossfuse.pipeline.train.mailbox import Mailbox
-from crossfuse.pipeline.train.rendezvous import torch_config
+from crossfuse.pipeline.train.rendezvous import FileRendezvous
+from crossfuse.pipeline.train.worker import work
 
 POLL_SECONDS = 0.2
 
 
 def launch(job: Job, workers: Workers, on_event: Callable[[Event], None]) -> Outcome:
-    """`on_event` is called on another thread, with each of the first worker's events."""
+    """`on_event` is called on another thread, with `Launched` and then the workers' events."""
     mailbox = Mailbox()
     scratch = job.folder.path.parent
     trainer = TorchTrainer(
-        _work,
-        train_loop_config={"job": job, "mailbox": mailbox, "threads": workers.cpus_each},
-        torch_config=torch_config(scratch),
+        work,
+        train_loop_config={
+            "job": pickle.dumps(job),
+            "mailbox": mailbox,
+            "threads": workers.cpus_each,
+        },
+        torch_config=_torch_config(scratch, workers),
         scaling_config=ScalingConfig(
             num_workers=workers.count,
             use_gpu=workers.use_gpu,
@@ -42,7 +46,7 @@ def launch(job: Job, workers: Workers, on_event: Callable[[Event], None]) -> Out
         relay = thread.submit(_relay, mailbox, on_event, ended)
         try:
             _fit(trainer)
-        except ray.train.TrainingFailedError as error:
+        except TrainingFailedError as error:
             ended.set()
             raise relay.exception() or _explain(error) from None
         finally:
@@ -50,6 +54,13 @@ def launch(job: Job, workers: Workers, on_event: Callable[[Event], None]) -> Out
     outcome = relay.result()
     assert isinstance(outcome, Outcome)
     return outcome
+
+
+def _torch_config(scratch: Path, workers: Workers) -> Any:
+    backend = "nccl" if workers.use_gpu else "gloo"
+    if {node["NodeManagerAddress"] for node in ray.nodes()} == {"127.0.0.1"}:
+        return FileRendezvous(str(scratch / "rendezvous"), backend)
+    return TorchConfig(backend)
 
 
 def _fit(trainer: TorchTrainer) -> None:
@@ -63,12 +74,12 @@ def _fit(trainer: TorchTrainer) -> None:
             raise
 
 
-def _relay(
-    mailbox: Mailbox, on_event: Callable[[Event], None], ended: threading.Event
-) -> Event | None:
+def _relay(mailbox: Mailbox, on_event: Callable[[Event], None], ended: threading.Event) -> Event:
     """Passes events on until the run has ended, and gives the last one."""
-    event = None
+    event: Event = Launched()
     try:
+        ended.wait(POLL_SECONDS)
+        on_event(event)
         while True:
             is_last_round = ended.wait(POLL_SECONDS)
             for event in mailbox.collect():
@@ -78,16 +89,6 @@ def _relay(
     finally:
         # If the driver is leaving early, the next report fails and so ends the workers.
         mailbox.close()
-
-
-def _work(arguments: dict[str, Any]) -> None:
-    # Imported here because a head node without a GPU can't import TorchRec from a CUDA image.
-    from crossfuse.pipeline.train.loop import run_training
-
-    torch.set_num_threads(arguments["threads"])
-    is_first = ray.train.get_context().get_world_rank() == 0
-    report = arguments["mailbox"].post if is_first else lambda event: None
-    run_training(arguments["job"], ray.train.torch.get_device(), report)
 
 
 def _explain(error: BaseException) -> Exception:

@@ -1,27 +1,23 @@
-"""How the workers find each other."""
+"""How workers on one machine find each other: by a file, as torch's store listens on every address.
+
+Ray's controller loads this module, so it imports torch only inside the workers.
+"""
 
 import os
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import ray
-import torch.distributed as dist
-from ray.train.backend import Backend
-from ray.train.torch import TorchConfig
-
-
-def torch_config(scratch: Path) -> TorchConfig:
-    """Torch's TCP store listens on every address, so a Ray that is all on loopback uses a file."""
-    if {node["NodeManagerAddress"] for node in ray.nodes()} == {"127.0.0.1"}:
-        return _FileConfig(path=str(scratch / "rendezvous"))
-    return TorchConfig()
+from ray.train.backend import Backend, BackendConfig
 
 
 @dataclass
-class _FileConfig(TorchConfig):
-    path: str = ""
+class FileRendezvous(BackendConfig):
+    """Stands in for Ray's `TorchConfig`."""
+
+    path: str
+    backend: str
 
     @property
     def backend_cls(self) -> type[Backend]:
@@ -33,22 +29,18 @@ class _FileBackend(Backend):
 
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
         Path(backend_config.path).unlink(missing_ok=True)
-        backend = "nccl" if worker_group.get_resources_per_worker().get("GPU") else "gloo"
         workers = len(worker_group)
         joins = [
-            worker_group.execute_single_async(rank, _join, backend_config, backend, rank, workers)
+            worker_group.execute_single_async(rank, _join, backend_config, rank, workers)
             for rank in range(workers)
         ]
         ray.get(joins)
 
 
-def _join(config: _FileConfig, backend: str, rank: int, workers: int) -> None:
+def _join(config: FileRendezvous, rank: int, workers: int) -> None:
+    import torch.distributed as dist
+
     # TorchRec reads these to learn which workers share a host.
     os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(workers))
-    dist.init_process_group(
-        backend,
-        store=dist.FileStore(config.path, workers),
-        rank=rank,
-        world_size=workers,
-        timeout=timedelta(seconds=config.timeout_s),
-    )
+    store = dist.FileStore(config.path, workers)
+    dist.init_process_group(config.backend, store=store, rank=rank, world_size=workers)
