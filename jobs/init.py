@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from crossfuse.pipeline.data.dataset import Dataset, open_dataset
+from crossfuse.pipeline.data.dataset import Dataset, local_path, open_dataset
 from crossfuse.pipeline.data.holdout import choose_holdout
 from crossfuse.pipeline.data.profile import ColumnProfile, profile_columns
 from crossfuse.pipeline.data.target import Target, find_target
@@ -65,7 +65,7 @@ def init(
 def _config_text(
     data: str, dataset: Dataset, target: Target, time: str | None, profiles: list[ColumnProfile]
 ) -> str:
-    location = data if "://" in data else os.path.abspath(Path(data).expanduser())  # noqa: PTH100
+    location = data if "://" in data else local_path(data)
     held_out = "the latest 10% of the rows" if time else "a stable 10% of the rows"
     lines = [
         "# Change any key here, or when you train: crossfuse train CONFIG model.type=drim",

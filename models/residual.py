@@ -15,6 +15,8 @@ UnitForm = Literal["plain", "bottleneck", "inception"]
 GRID = 4
 CELLS = GRID * GRID
 REDUCTION = 4
+# With fewer, a path can start with every ReLU off and never learn.
+MIN_CHANNELS = 4
 
 
 class ResidualUnit(nn.Module):
@@ -23,7 +25,7 @@ class ResidualUnit(nn.Module):
     def __init__(self, form: UnitForm, inputs: int, outputs: int, batch_norm: bool) -> None:
         super().__init__()
         self.branch = BRANCHES[form](inputs, outputs, batch_norm)
-        # Each unit starts close to its shortcut, so that a deep stack trains as fast as a short one.
+        # Each unit starts close to its shortcut, so a deep stack trains as fast as a short one.
         weights = [p for name, p in self.branch.named_parameters() if name.endswith("weight")]
         weights[-1].detach().mul_(0.1)
         self.shortcut = (
@@ -69,7 +71,7 @@ BRANCHES = {"plain": _plain, "bottleneck": _bottleneck, "inception": _inception}
 
 def _on_grid(inputs: int, outputs: int, kernel_sizes: list[int], batch_norm: bool) -> nn.Module:
     channels = inputs // CELLS
-    narrow = max(outputs // CELLS // REDUCTION, 1)
+    narrow = max(outputs // CELLS // REDUCTION, MIN_CHANNELS)
     paths = (
         nn.Sequential(
             convolution(channels, narrow, 1, batch_norm),

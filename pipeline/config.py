@@ -133,7 +133,7 @@ class TrainConfig(Section):
     patience: PositiveInt = 3
     monitor: Literal["logloss", "auc"] = "logloss"
     batch_size: PositiveInt | None = None
-    seed: int = Field(0, ge=0, lt=1 << 32)
+    seed: int = Field(default=0, ge=0, lt=1 << 32)
     optimizer: Literal["adam", "adagrad"] = "adam"
     learning_rate: PositiveFloat = 0.001
     table_optimizer: Literal["adagrad", "adam"] = "adagrad"

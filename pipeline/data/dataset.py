@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -77,16 +78,20 @@ def open_dataset(locations: Location | Sequence[Location]) -> Dataset:
     return dataset
 
 
+def local_path(location: str) -> str:
+    """Absolute, but with links kept: their names may hold partition values."""
+    return os.path.normpath(Path(location).expanduser().absolute())
+
+
 def _find_files(location: str) -> tuple[fs.FileSystem, list[fs.FileInfo]]:
     if "://" in location:
         filesystem, path = fs.FileSystem.from_uri(location)
     else:
-        filesystem, path = fs.LocalFileSystem(), str(Path(location).expanduser().absolute())
+        filesystem, path = fs.LocalFileSystem(), local_path(location)
     roots = [filesystem.get_file_info(path)]
     if roots[0].type == fs.FileType.NotFound:
-        is_glob = any(wildcard in path for wildcard in "*?[")
-        matches = ArrowFSWrapper(filesystem).glob(path) if is_glob else []
-        fixed = os.path.commonprefix([path, *matches]).rpartition("/")[0]
+        fixed, *wild = re.split(r"/(?=[^/]*[*?\[])", path, maxsplit=1)
+        matches = ArrowFSWrapper(filesystem).glob(path) if wild else []
         roots = filesystem.get_file_info(
             [match for match in matches if not _is_hidden(match.removeprefix(fixed))]
         )

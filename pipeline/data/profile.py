@@ -28,13 +28,15 @@ _ID_NAME = re.compile(r"(^|[^a-zA-Z])(?i:id|uid|uuid|key|code|zip|sku)$|[a-z](Id
 _DATE_TEXT = r"^\d{4}-\d\d-\d\d([T ]\d\d:.*)?$"
 _TIME_NOTE = "a time; name it as data.time to validate on the latest rows"
 
+Entry = dict[str, str | int]
+
 
 @dataclass(frozen=True)
 class ColumnProfile:
     """`feature` is the column's entry in the config, or None to leave it out. `note` says why."""
 
     column: str
-    feature: dict[str, str | int] | None
+    feature: Entry | None
     note: str
 
 
@@ -135,11 +137,11 @@ class _Column:
         size = max(1 << int(np.ceil(np.log2(2 * expected))), 1024)
         note = f"{seen:,} ids in the sample{_nulls(ids.null_count, len(ids))}"
         if expected > MAX_VOCABULARY:
-            hashed = {"kind": kind, "encoding": "hash", "size": min(size, MAX_HASHED)}
-            return ColumnProfile(self.name, hashed, note)  # type: ignore[arg-type]
+            hashed: Entry = {"kind": kind, "encoding": "hash", "size": min(size, MAX_HASHED)}
+            return ColumnProfile(self.name, hashed, note)
         return ColumnProfile(self.name, {"kind": kind, "size": size}, note)
 
-    def _constant(self, feature: dict[str, str | int]) -> ColumnProfile:
+    def _constant(self, feature: Entry) -> ColumnProfile:
         if self._sampled_rows == self.dataset.rows:
             return ColumnProfile(self.name, None, "the same in every row")
         return ColumnProfile(self.name, feature, "the same in every sampled row")

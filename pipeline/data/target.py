@@ -30,7 +30,9 @@ class Target:
 
     @property
     def roles(self) -> dict[str, Role]:
-        return {self.label: "label"} | ({self.weight: "weight"} if self.weight else {})
+        return (
+            {self.label: "label", self.weight: "weight"} if self.weight else {self.label: "label"}
+        )
 
     def for_scoring(self, dataset: Dataset) -> "Target":
         """Checks held-out data, which may come without the weight that training needed."""
@@ -74,7 +76,7 @@ def find_target(
     counts: Counter[str] = Counter()
     with ThreadPoolExecutor(8) as pool:
         groups = dataset.groups()
-        found = pool.map(lambda group: _count_classes(*group, label), groups)
+        found = pool.map(lambda group: _count_classes(label, *group), groups)
         for (file, _), group_counts in zip(groups, found, strict=True):
             counts.update(group_counts)
             with file.named_in_errors():
@@ -100,7 +102,7 @@ def find_target(
     return Target(label, chosen, other, weight)
 
 
-def _count_classes(file: DataFile, group: int, label: str) -> Counter[str]:
+def _count_classes(label: str, file: DataFile, group: int) -> Counter[str]:
     counts: Counter[str] = Counter()
     with file.named_in_errors():
         for chunk in file.read(group, [label]):

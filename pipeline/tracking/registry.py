@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import urlparse
+from urllib.request import url2pathname
 
 import crossfuse
 from crossfuse.pipeline.errors import InputError
@@ -94,13 +96,11 @@ def _model_folder(path: Path, name: str) -> Path:
 def _download(uri: str, into: str) -> Path:
     require_embedded_store(f"{uri} can't be found")
     client = connect()
-    from mlflow.artifacts import download_artifacts
     from mlflow.exceptions import MlflowException
 
-    stores = {"tracking_uri": client.tracking_uri, "registry_uri": client._registry_uri}
     with mlflow_errors():
         try:
-            return Path(download_artifacts(uri, dst_path=into, **stores))
+            return _fetch(client, uri, into)
         except MlflowException as error:
             if error.error_code not in _NOT_FOUND and "Not a proper" not in error.message:
                 raise
@@ -111,3 +111,21 @@ def _download(uri: str, into: str) -> Path:
                 f"{uri} can't be found: {error.message.rstrip('.')}. "
                 f"Registered models: {names or 'none'}."
             ) from None
+
+
+def _fetch(client: "MlflowClient", uri: str, into: str) -> Path:
+    """Resolves the URI with our client: `download_artifacts` would ask MLflow's default store."""
+    from mlflow.artifacts import download_artifacts
+    from mlflow.store.artifact.utils.models import get_model_name_and_version
+
+    if uri.startswith("runs:/"):
+        run_id, _, path = uri.removeprefix("runs:/").partition("/")
+        source = f"{client.get_run(run_id).info.artifact_uri}/{path}"
+    else:
+        name, *number = get_model_name_and_version(client, uri)
+        if not number:
+            raise InputError(f"{uri} names no version. Write {uri}/1, {uri}/latest or {uri}@ALIAS.")
+        source = client.get_model_version_download_uri(name, number[0])
+    if source.startswith("file:"):
+        return Path(url2pathname(urlparse(source).path))
+    return Path(download_artifacts(source, dst_path=into, tracking_uri=client.tracking_uri))

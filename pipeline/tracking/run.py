@@ -86,8 +86,8 @@ class Run:
                 metrics = {"train_loss": event.loss, "learning_rate": event.learning_rate}
                 self._queue(metrics | {"step_rows_per_second": event.rows_per_second}, event.step)
             case EpochEnded():
-                metrics = {f"epoch_valid_{k}": v for k, v in event.valid.metrics.items()}
-                self._queue(metrics | {"epoch_train_loss": event.train_loss}, event.epoch)
+                valid = {f"epoch_valid_{k}": v for k, v in event.valid.metrics.items()}
+                self._queue(valid | {"epoch_train_loss": event.train_loss}, event.epoch)
             case Outcome():
                 self._log_outcome(event)
         if not isinstance(event, Progress) or time.monotonic() - self._flushed_at > FLUSH_SECONDS:

@@ -15,6 +15,7 @@ import ray
 import torch
 from ray._private import ray_constants
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+from ray._private.utils import get_num_cpus
 
 import crossfuse
 from crossfuse.pipeline.config import ClusterConfig
@@ -81,7 +82,7 @@ def _wants_gpu(config: ClusterConfig, gpus: int) -> bool:
 
 @contextmanager
 def ray_session(workers: int | None) -> Iterator[None]:
-    """Uses the process's Ray if it has one, else RAY_ADDRESS, else a private Ray on this machine."""
+    """Uses the process's Ray if it has one, else RAY_ADDRESS, else a private local Ray."""
     if ray.is_initialized():
         yield
         return
@@ -135,7 +136,7 @@ def _start_embedded(workers: int, home: Path) -> None:
         with _environment(startup):
             ray.init(
                 "local",
-                num_cpus=max(ray._private.utils.get_num_cpus(), workers),
+                num_cpus=max(int(get_num_cpus()), workers),
                 num_gpus=torch.cuda.device_count(),
                 object_store_memory=OBJECT_STORE_BYTES,
                 include_dashboard=False,

@@ -25,7 +25,7 @@ class Mailbox:
 
     def __init__(self) -> None:
         driver = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        self._actor = ray.remote(_Letters).options(num_cpus=0, label_selector=driver).remote()
+        self._actor: Any = ray.remote(_Letters).options(num_cpus=0, label_selector=driver).remote()
 
     def post(self, event: object) -> None:
         ray.get(self._actor.add.remote(pickle.dumps(event)))

@@ -45,7 +45,9 @@ def check_data(config: Config) -> CheckedData:
     target = find_target(datasets["train"], data.label, data.positive, data.weight)
     features = config.features
     if features is None:
-        profiles = profile_columns(datasets["train"], target, ignore=[data.time] * bool(data.time))
+        profiles = profile_columns(
+            datasets["train"], target, ignore=[data.time] if data.time else []
+        )
         features = {
             p.column: FeatureConfig.model_validate(p.feature) for p in profiles if p.feature
         }

@@ -1,0 +1,70 @@
+"""Seeded data and configs for the tests."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import yaml
+
+from crossfuse.pipeline.config_file import load_config
+from crossfuse.pipeline.serve.folder import ModelFolder
+from crossfuse.pipeline.train.prepare import check_data
+
+FEATURES = {
+    "site": "id",
+    "user_id": {"kind": "id", "encoding": "hash", "size": 500},
+    "tags": "ids",
+    "price": "number",
+    "age": {"kind": "number", "encoding": "standard"},
+    "views": {"kind": "number", "encoding": "log"},
+}
+
+
+def clicks(rows, seed=0, sites=20):
+    """Every kind of feature, each with nulls and each with a bearing on the click."""
+    random = np.random.default_rng(seed)
+    site, user = random.integers(sites, size=rows), random.integers(200, size=rows)
+    tags = [random.integers(12, size=count).tolist() for count in random.integers(4, size=rows)]
+    price, age = random.lognormal(size=rows), random.normal(40, 10, rows)
+    views = random.integers(1000, size=rows)
+    logit = 2 * (site % 2) + (user % 2) + np.log(price) + (age - 40) / 10 - 2.5
+    logit += np.array([3 in row for row in tags]) + np.log1p(views) - 6
+    columns = {
+        "site": [f"site-{n}" for n in site],
+        "user_id": user,
+        "tags": tags,
+        "price": price,
+        "age": age,
+        "views": views,
+    }
+    table = {name: pa.array(v, mask=random.random(rows) < 0.05) for name, v in columns.items()}
+    return pa.table(table | {"click": (random.logistic(size=rows) < logit).astype(int)})
+
+
+def write(path, table, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(table), path, **options)
+    return path
+
+
+def write_config(folder, features=FEATURES, **data):
+    data = {"train": folder / "train", "label": "click"} | data
+    config = {
+        "name": "clicks",
+        "data": {key: str(value) for key, value in data.items()},
+        "features": features,
+        "model": {"embedding_dim": 6, "hidden_layers": [32, 32]},
+    }
+    (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+    return folder / "config.yaml"
+
+
+def click_config(folder, rows=2000, features=FEATURES, sites=20):
+    write(folder / "train/part-0.parquet", clicks(rows, 0, sites), row_group_size=300)
+    valid = write(folder / "valid.parquet", clicks(400, 1, sites))
+    # More sites than training saw, so that some are unseen.
+    test = write(folder / "test.parquet", clicks(500, 2, sites + 5))
+    return write_config(folder, features, valid=valid, test=test)
+
+
+def make_job(config, *overrides, model="model"):
+    return check_data(load_config(config, overrides)).make_job(ModelFolder(config.parent / model))

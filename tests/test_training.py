@@ -1,0 +1,222 @@
+"""The loop, on real TorchRec and gloo processes."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+import torch.distributed as dist
+from process_group import on_ranks
+from samples import FEATURES, click_config, clicks, make_job, write, write_config
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from sklearn.preprocessing import OneHotEncoder
+
+from crossfuse.models.catalog import CATALOG
+from crossfuse.pipeline.errors import InputError, RunError
+from crossfuse.pipeline.metrics import sigmoid
+from crossfuse.pipeline.serve.predictor import Predictor
+from crossfuse.pipeline.train import sharding
+from crossfuse.pipeline.train.job import EpochEnded, Progress
+from crossfuse.pipeline.train.learner import Learner
+from crossfuse.pipeline.train.loop import evaluation_reader, run_training
+
+FIFTY_STEPS = ["train.epochs=1", "train.batch_size=40"]
+DETERMINISTIC = [*FIFTY_STEPS, "model.dropout=0", "model.batch_norm=false"]
+
+
+class Trained(NamedTuple):
+    events: list
+    scores: np.ndarray
+    step_weights: list
+
+    @property
+    def outcome(self):
+        return self.events[-1]
+
+
+def train_rank(job, row_wise, device_type):
+    if row_wise:
+        sharding.MIN_ROWS_PER_SHARD = 0
+        sharding.TableSharder.sharding_types = lambda *_: ["row_wise"]
+    device = torch.device("cpu") if device_type == "cpu" else torch.device("cuda", dist.get_rank())
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    events, weights, step = [], [], Learner.step
+    Learner.step = lambda *call: weights.extend(call[1].weights.tolist()) or step(*call)
+    learner = run_training(job, device, events.append)
+    reader = evaluation_reader(job.test or job.valid, job.folder.read_blueprint().encoders)
+    logits = torch.cat([learner.logits(batch) for batch in reader.batches()])
+    return events, sigmoid(logits.numpy()), weights
+
+
+def train(job, workers=1, row_wise=False, device="cpu"):
+    backend = "gloo" if device == "cpu" else "nccl"
+    ranks = on_ranks(workers, train_rank, job, row_wise, device, backend=backend)
+    events, scores, weights = zip(*ranks, strict=True)
+    return Trained(events[0], np.concatenate(scores), [w for rank in weights for w in rank])
+
+
+def stored_scores(job, path):
+    return sigmoid(Predictor(job.folder.path).logits(pq.read_table(path).to_batches()[0]))
+
+
+def table_norm(job):
+    return sum(rows[:, :6].square().sum() for rows in job.folder.read_shards().values()).sqrt()
+
+
+@pytest.fixture
+def config(tmp_path):
+    return click_config(tmp_path)
+
+
+@pytest.mark.parametrize("model", CATALOG)
+def test_one_worker_and_several_give_the_same_predictions(config, model):
+    def run(workers, row_wise):
+        job = make_job(config, *DETERMINISTIC, f"model.type={model}", model=f"{workers}{row_wise}")
+        trained = train(job, workers, row_wise)
+        assert trained.outcome.steps == 50
+        assert {shard.worker for shard in trained.events[0].plan} == set(range(workers))
+        assert stored_scores(job, job.config.data.test[0]) == pytest.approx(
+            trained.scores, abs=1e-5
+        )
+        return trained.scores
+
+    alone = run(1, False)
+    assert alone.std() > 0.01
+    assert run(2, False) == pytest.approx(alone, abs=1e-5)
+    assert run(3, True) == pytest.approx(alone, abs=1e-5)
+
+
+def test_adam_on_tables_gives_the_same_on_two_workers_and_differs_from_adagrad(config):
+    def run(workers, optimizer):
+        job = make_job(
+            config,
+            *DETERMINISTIC,
+            f"train.table_optimizer={optimizer}",
+            model=f"{workers}{optimizer}",
+        )
+        trained = train(job, workers)
+        assert stored_scores(job, job.config.data.test[0]) == pytest.approx(
+            trained.scores, abs=1e-5
+        )
+        return trained.scores
+
+    adam = run(1, "adam")
+    assert run(2, "adam") == pytest.approx(adam, abs=1e-5)
+    assert np.abs(run(1, "adagrad") - adam).max() > 0.01
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("model", CATALOG)
+def test_gpus_give_the_cpus_predictions(config, model):
+    jobs = [make_job(config, *DETERMINISTIC, f"model.type={model}", model=m) for m in "ab"]
+    on_gpus = train(jobs[0], torch.cuda.device_count(), device="cuda")
+    assert on_gpus.scores == pytest.approx(train(jobs[1]).scores, abs=1e-3)
+    stored = stored_scores(jobs[0], jobs[0].config.data.test[0])
+    assert stored == pytest.approx(on_gpus.scores, abs=1e-5)
+
+
+@pytest.mark.parametrize(("model", "row_wise"), [("dcn", True), ("drim", False)])
+def test_every_row_trains_once_an_epoch_and_is_scored_once(tmp_path, model, row_wise):
+    """Four workers, two row groups, two tables, and a last batch of one row."""
+    rows = clicks(65).append_column("number", pa.array(range(1, 66)))
+    for name, part in {"a": rows[:0], "b": rows[:1], "c": rows[1:]}.items():
+        write(tmp_path / "train" / name, part)
+    valid = write(tmp_path / "valid", rows[:3])
+    features = {"site": "id", "tags": "ids"}
+    config = write_config(tmp_path, features, valid=valid, test=tmp_path / "train", weight="number")
+    job = make_job(config, "train.epochs=2", "train.batch_size=16", f"model.type={model}")
+    trained = train(job, 4, row_wise)
+    assert sorted(trained.step_weights) == sorted(2 * list(range(1, 66)))
+    assert (trained.outcome.rows_trained, trained.outcome.steps) == (130, 10)
+    assert [e.rows for e in trained.outcome.evaluations.values()] == [3, 65]
+    scores = sigmoid(Predictor(job.folder.path).logits(rows.to_batches()[0]))
+    expected = roc_auc_score(rows["click"], scores, sample_weight=rows["number"])
+    assert trained.outcome.metrics["test_auc"] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("model", CATALOG)
+def test_a_third_order_interaction_that_logistic_regression_cannot_learn(tmp_path, model):
+    random = np.random.default_rng(0)
+    ids = random.integers(6, size=(10_000, 5))
+    labels = (ids[:, :3].sum(1) % 2) ^ (random.random(10_000) < 0.02)
+    rows = pa.table({f"f{n}": ids[:, n] for n in range(5)} | {"click": labels})
+    write(tmp_path / "train/0", rows[:8000])
+    features = {f"f{n}": "id" for n in range(5)}
+    config = write_config(tmp_path, features, test=write(tmp_path / "test", rows[8000:]))
+    defaults = ["model.hidden_layers=null", "model.embedding_dim=null"]
+    job = make_job(config, f"model.type={model}", "train.max_epochs=4", *defaults)
+
+    one_hot = OneHotEncoder().fit_transform(ids)
+    linear = LogisticRegression().fit(one_hot[:8000], labels[:8000])
+    assert roc_auc_score(labels[8000:], linear.decision_function(one_hot[8000:])) < 0.55
+    assert train(job).outcome.metrics["test_auc"] > 0.95
+
+
+def test_early_stopping_keeps_the_best_weights_and_lowers_the_rate(tmp_path):
+    config = click_config(tmp_path, rows=300)
+    job = make_job(config, "train.patience=2", "train.learning_rate=0.01", "model.dropout=0")
+    trained = train(job, 2)
+    losses = [e.valid.metrics["logloss"] for e in trained.events if isinstance(e, EpochEnded)]
+    assert len(losses) == np.argmin(losses) + 3 == trained.outcome.best_epoch + 2
+    rates = [e.learning_rate for e in trained.events if isinstance(e, Progress)]
+    assert rates[0] == 0.01
+    assert rates[-1] <= 0.003 + 1e-9
+
+    labels = pq.read_table(job.config.data.valid[0])["click"].to_numpy()
+    scores = stored_scores(job, job.config.data.valid[0])
+    assert -np.log(np.where(labels, scores, 1 - scores)).mean() == pytest.approx(min(losses))
+    assert stored_scores(job, job.config.data.test[0]) == pytest.approx(trained.scores, abs=1e-5)
+
+
+def test_l2_shrinks_the_tables(config):
+    jobs = [make_job(config, *FIFTY_STEPS, f"train.table_l2={l2}", model=l2) for l2 in ("0", "1")]
+    for job in jobs:
+        train(job)
+    assert table_norm(jobs[1]) < 0.5 * table_norm(jobs[0])
+
+
+@pytest.mark.parametrize("optimizer", ["adagrad", "adam"])
+def test_the_schedule_reaches_the_tables_from_the_first_step(config, optimizer):
+    """Either optimizer's first step moves a weight by the learning rate."""
+    one_step = ["train.epochs=1", "train.batch_size=2000", f"train.table_optimizer={optimizer}"]
+    job = make_job(config, *one_step, "train.table_learning_rate=0.5", "train.warmup_steps=4")
+    train(job)
+    moved = max(rows.abs().max().item() for rows in job.folder.read_shards().values())
+    assert moved == pytest.approx(0.1, abs=0.001)
+
+
+@pytest.mark.parametrize("option", ["train.clip_norm=1e-9", "train.optimizer=adagrad"])
+def test_clipping_and_adagrad_slow_the_towers(tmp_path, option):
+    config = click_config(tmp_path, features={"age": FEATURES["age"], "views": FEATURES["views"]})
+    usual, slowed = (
+        train(make_job(config, *DETERMINISTIC, *extra), 2).outcome.metrics["valid_logloss"]
+        for extra in ([], [option])
+    )
+    assert slowed > usual + 0.005
+
+
+def test_weights_decide_what_is_learnt(tmp_path):
+    rows = {"x": ["a", "b"] * 500, "click": [1, 1, 0, 0] * 250, "w": [9, 1, 1, 9] * 250}
+    path = write(tmp_path / "train/0", rows)
+    config = write_config(tmp_path, {"x": "id"}, valid=path, weight="w")
+    trained = train(
+        make_job(config, "train.epochs=4", "train.learning_rate=0.01", "model.dropout=0")
+    )
+    assert trained.scores[:2] == pytest.approx([0.9, 0.1], abs=0.05)
+
+
+def test_a_diverging_run_stops_with_advice(config):
+    job = make_job(config, "train.learning_rate=1e30", "train.table_learning_rate=1e30")
+    with pytest.raises(RunError, match=r"diverged.*by step 10\. Lower train.learning_rate"):
+        train(job, 2)
+
+
+def test_tables_that_fit_nowhere_are_refused_on_every_worker(tmp_path):
+    features = {"user_id": {"kind": "id", "encoding": "hash", "size": 2_000_000_000}}
+    job = make_job(click_config(tmp_path, features=features), "model.embedding_dim=4000")
+    with pytest.raises(InputError, match="doesn't fit 2 worker"):
+        train(job, 2)
