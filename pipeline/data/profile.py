@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from crossfuse.pipeline.data.dataset import Dataset
 from crossfuse.pipeline.data.encoders import as_floats, list_items
-from crossfuse.pipeline.data.fitting import COMMON_VALUE_ROWS, fit_bins
 from crossfuse.pipeline.data.ids import distinct_ids
+from crossfuse.pipeline.data.integer_ids import look_like_ids
 from crossfuse.pipeline.data.parquet_file import CHUNK_ROWS, DataFile
 from crossfuse.pipeline.data.schema import check_columns, column_families, type_change_error
 from crossfuse.pipeline.data.target import Target
@@ -22,8 +22,6 @@ from crossfuse.pipeline.errors import InputError, did_you_mean
 SAMPLE_ROWS = 200_000
 MAX_VOCABULARY = 1 << 21
 MAX_HASHED = 1 << 22
-# In standard errors: chance alone exceeds it about once in three million columns.
-ID_EVIDENCE = 5.0
 _ID_NAME = re.compile(r"(^|[^a-zA-Z])(?i:id|uid|uuid|key|code|zip|sku)$|[a-z](Id|ID)$")
 _DATE_TEXT = r"^\d{4}-\d\d-\d\d([T ]\d\d:.*)?$"
 _TIME_NOTE = "a time; name it as data.time to validate on the latest rows"
@@ -106,9 +104,7 @@ class _Column:
         if len(present) == 0 or (len(present) == len(numbers) and present.min() == present.max()):
             return self._constant({"kind": "number"})
         whole = np.isfinite(present).all() and (present == np.trunc(present)).all()
-        if whole and (
-            named_as_id or (_spaced_as_ids(present) and _rare_values_matter(numbers, labels))
-        ):
+        if whole and (named_as_id or look_like_ids(numbers, labels)):
             return self._as_ids("id")
         note = f"{present.min():.6g} to {present.max():.6g}"
         return ColumnProfile(
@@ -153,24 +149,3 @@ class _Column:
 
 def _nulls(nulls: int, rows: int) -> str:
     return f", {max(nulls / rows, 0.001):.1%} null" if nulls else ""
-
-
-def _spaced_as_ids(integers: NDArray[np.float64]) -> bool:
-    """Ids are numbered in sequence or hashed over a huge range. Amounts thin out in their tail."""
-    spread = np.ptp(integers)
-    return bool(len(np.unique(integers)) > spread / 4 or spread > max(2**31, integers.max() / 2))
-
-
-def _rare_values_matter(numbers: NDArray[np.float64], labels: NDArray[np.bool_]) -> bool:
-    """Whether rows that share a rare value also share a label, more than their bin explains.
-
-    That is the mark of ids. Bins suit common values either way, since each has a row of its own.
-    """
-    bins = fit_bins("", numbers, bins=256).lookup(pa.array(numbers))
-    residuals = labels - (np.bincount(bins, labels) / np.bincount(bins).clip(min=1))[bins]
-    _, value, counts = np.unique(numbers, return_inverse=True, return_counts=True)
-    rare = counts < COMMON_VALUE_ROWS
-    first, second, fourth = (np.bincount(value, residuals**power)[rare] for power in (1, 2, 4))
-    # Sums over the pairs of rows with equal values: their residuals' products, and the squares.
-    agreement, variance = (first**2 - second).sum() / 2, (second**2 - fourth).sum() / 2
-    return bool(variance > 1 and agreement > ID_EVIDENCE * np.sqrt(variance))

@@ -1,0 +1,51 @@
+"""Starts a command as a server on loopback, and ends it."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import requests
+
+
+def start(command, **options):
+    """Starts one of this environment's programs, in a process group of its own."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return psutil.Popen(
+        list(map(str, command)), env=os.environ | {"PATH": path}, start_new_session=True, **options
+    )
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.2)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def serving(command, health_url):
+    def is_ready():
+        assert server.poll() is None, "the server stopped"
+        with suppress(requests.ConnectionError):
+            return requests.get(health_url, timeout=60).ok
+
+    server = start(command, stdout=subprocess.DEVNULL)
+    try:
+        wait_until(is_ready)
+        yield
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGTERM)
+        server.wait(60)

@@ -1,0 +1,139 @@
+import re
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+import yaml
+
+from crossfuse.models.catalog import CATALOG
+from crossfuse.pipeline import config as schema
+from crossfuse.pipeline.config_file import load_config
+from crossfuse.pipeline.errors import InputError
+
+TEXT = """\
+name: 007
+data: {train: rows, label: no, positive: yes}
+features:
+  on: id
+  ad.size: &shared {kind: id, size: 10}
+  ad: *shared
+  user.age: number
+train:
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(*overrides, text=TEXT, encoding="utf-8"):
+        (tmp_path / "c.yaml").write_text(text, encoding=encoding)
+        return load_config(tmp_path / "c.yaml", overrides)
+
+    return load
+
+
+def test_text_stays_text(load):
+    config = load()
+    assert (config.name, config.data.label, config.data.positive) == ("007", "no", "yes")
+    assert list(config.features) == ["on", "ad.size", "ad", "user.age"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_as_windows_saves_it(load, encoding):
+    assert load(text=TEXT.replace("\n", "\r\n"), encoding=encoding) == load()
+
+
+def test_overrides(load):
+    config = load(
+        "model.type=drim",
+        "model.cin_layers=[8, 4]",
+        "model.batch_norm=false",
+        "train.learning_rate=1e-4",
+        "data.positive=>50K",
+        "data.valid=*/day=1 #2.parquet",
+        "data.train=[a, b]",
+        "features.user.age.encoding=log",
+        "features.ad.size.size=99",
+        "features.on=null",
+    )
+    assert (config.model.cin_layers, config.model.batch_norm) == ((8, 4), False)
+    assert config.train.learning_rate == 0.0001
+    data = config.data
+    assert (data.positive, data.valid, data.train) == (">50K", ["*/day=1 #2.parquet"], ["a", "b"])
+    assert config.features["user.age"].encoding == "log"
+    assert (config.features["ad.size"].size, config.features["ad"].size) == (99, 10)
+    assert "on" not in config.features
+
+
+def test_null_restores_a_default(load):
+    assert load("train.patience=9", "train.patience=null", "train.epochs=2").train.patience == 3
+
+
+@pytest.mark.parametrize("overrides", [[], ["train.epochs=2", "data.valid=v", "model.type=drim"]])
+def test_the_resolved_config_loads_as_the_same(load, overrides):
+    resolved = load(*overrides).resolved()
+    assert load(text=yaml.safe_dump(resolved)).resolved() == resolved
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.epoch=3", "Did you mean 'train.epochs'?"),
+        ("trian.epochs=3", "Did you mean 'train'?"),
+        ("epochs=3", "Did you mean 'train.epochs'?"),
+        ("model.embeding_dim=3", "Did you mean 'model.embedding_dim'?"),
+        ("model.batch_size=3", "Did you mean 'train.batch_size'?"),
+        ("features.on.sise=3", "Did you mean 'features.on.size'?"),
+        ("features.user.aeg=null", "Did you mean 'user.age'?"),
+        ("cluster.zzz=1", "The keys here are workers, device."),
+        ("model.type=dcm", "Did you mean 'dcn'?"),
+        ("model.cin_layers=[8]", "applies only to model.type drim"),
+        ("model.hidden_layers=8", "should be a list"),
+        ("model.hidden_layers=[8", "can't read"),
+        ("model.dropout=1", "below 1"),
+        ("train.epochs=0", "train.epochs should be greater than 0, not '0'"),
+        ("train.epochs=many", "train.epochs should be a valid integer, not 'many'"),
+        ("train.learning_rate=inf", "finite"),
+        ("train={epochs: 2, patience: 1}", "patience has no effect with train.epochs"),
+        ("cluster.device=gpu", "'auto', 'cpu' or 'cuda'"),
+        ("features.on.bins=4", "bins has no effect with encoding vocabulary"),
+        ("features.on.encoding=log", "vocabulary or hash"),
+        ("features.no=id", "the label 'no' is also listed"),
+        ("data.label=null", "data.label is missing"),
+        ("name=a/b", "name: use up to"),
+        ("name.x=1", "single value"),
+        ("version=2", "upgrade crossfuse"),
+        ("train.epochs", "KEY=VALUE"),
+    ],
+)
+def test_a_bad_override_is_explained(load, override, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        load(override)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no config keys"),
+        ("a: 1\n\tb: 2", "line 2"),
+        (TEXT + "name: again", "line 9: 'name' is set twice"),
+        (TEXT.replace("label", "lable"), "Did you mean 'data.label'?"),
+        ("name: !!python/object/apply:os.getcwd []", "line 1"),
+    ],
+)
+def test_a_bad_file_is_explained(load, text, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        load(text=text)
+
+
+def test_the_reference_lists_every_key():
+    sections = {
+        "": ["name", "version"],
+        "data.": schema.DataConfig.model_fields,
+        "features.COL.": schema.FeatureConfig.model_fields,
+        "model.": [field.name for options in CATALOG.values() for field in fields(options)],
+        "train.": schema.TrainConfig.model_fields,
+        "cluster.": schema.ClusterConfig.model_fields,
+    }
+    reference = (Path(__file__).parents[1] / "docs/config.md").read_text()
+    documented = set(re.findall(r"^\| `([\w.]+)` \|", reference, re.MULTILINE))
+    assert documented == {prefix + key for prefix, keys in sections.items() for key in keys}

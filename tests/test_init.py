@@ -1,0 +1,94 @@
+import datetime as dt
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from samples import clicks, make_job, write
+
+import crossfuse
+from crossfuse.pipeline.config_file import load_config
+from crossfuse.pipeline.data import profile
+
+
+def test_kinds_and_left_out_columns(tmp_path):
+    rows = clicks(1000).to_pydict() | {
+        "when": [dt.datetime(2026, 1, 1) + dt.timedelta(hours=n) for n in range(1000)],
+        "request": [f"r{n}" for n in range(1000)],
+        "constant": [7] * 1000,
+        "nothing": [None] * 1000,
+        "nested": [{"a": 1}] * 1000,
+        "paid": [True, False] * 500,
+        "secret": range(1000),
+    }
+    write(tmp_path / "ads/day=2026-01-01/part-0", rows)
+    result = crossfuse.init(tmp_path / "ads", "click", tmp_path / "c.yaml", ignore=["secret"])
+    numbers = dict.fromkeys(["price", "age", "views", "paid"], "number")
+    assert result.features == {"site": "id", "user_id": "id", "tags": "ids"} | numbers
+    assert list(result.left_out) == ["when", "request", "constant", "nothing", "nested", "day"]
+    job = make_job(tmp_path / "c.yaml")
+    assert (job.config.name, job.config.data.positive) == ("ads", "1")
+    assert job.train.rows + job.valid.rows == 1000
+    assert job.valid.rows == pytest.approx(100, abs=30)
+
+
+def test_unnamed_integers_are_ids_when_they_behave_as_ids(tmp_path):
+    random = np.random.default_rng(0)
+    even = random.integers(3000, size=20_000)
+    columns = {
+        "even": even,
+        "skewed": random.permutation(5000)[random.zipf(1.2, 20_000) % 5000],
+        "minutes": random.integers(3000, size=20_000),
+        "amount": random.lognormal(8, 1.5, 20_000).round(),
+        "height": random.normal(1700, 100, 20_000).round(),
+    }
+    logit = 2 * random.normal(size=3000)[even] + columns["minutes"] / 1000 - 1.5
+    path = write(tmp_path / "f", columns | {"y": random.logistic(size=20_000) < logit})
+    kinds = crossfuse.init(path, "y", tmp_path / "c.yaml").features
+    assert [column for column, kind in kinds.items() if kind == "id"] == ["even", "skewed"]
+
+
+def test_table_sizes_allow_for_the_rows_outside_the_sample(tmp_path, monkeypatch):
+    monkeypatch.setattr(profile, "SAMPLE_ROWS", 2000)
+    monkeypatch.setattr(profile, "MAX_VOCABULARY", 40_000)
+    random = np.random.default_rng(0)
+    rows = {
+        "item_id": random.zipf(1.3, 50_000),
+        "device_id": random.integers(2**62, size=50_000),
+        "y": [0, 1] * 25_000,
+    }
+    crossfuse.init(write(tmp_path / "f", rows, row_group_size=500), "y", tmp_path / "c.yaml")
+    item, device = load_config(tmp_path / "c.yaml").features.values()
+    assert (item.encoding, device.encoding) == ("vocabulary", "hash")
+    assert item.size > len(set(rows["item_id"]))
+
+
+awkward = st.text(min_size=1).filter(lambda text: text.strip() and "\0" not in text)
+awkward |= st.sampled_from(["null", "~", "no", "a: b", "#x", "1.0e3", "a.b", "x\ny: 1", "<<", "-"])
+
+
+@given(awkward, awkward, awkward)
+def test_any_column_name_or_class_survives_the_config(feature, label, positive):
+    label, rows = f"{label}{'_' * (label == feature)}", 6
+    with tempfile.TemporaryDirectory() as folder:
+        table = {feature: ["a", "b"] * 3, label: [positive, *["other class"] * (rows - 1)]}
+        path = write(Path(folder, "a #b: 'c'.parquet"), pa.table(table))
+        config = load_config(crossfuse.init(path, label, Path(folder, "c.yaml")).config)
+    assert list(config.features) == [feature]
+    assert (config.data.label, config.data.positive) == (label, positive)
+    assert config.data.train == [str(path)]
+
+
+def test_an_edited_config_is_not_overwritten(tmp_path):
+    arguments = write(tmp_path / "f", clicks(100)), "click", tmp_path / "c.yaml"
+    crossfuse.init(*arguments)
+    crossfuse.init(*arguments)
+    (tmp_path / "c.yaml").write_text("edited")
+    with pytest.raises(crossfuse.InputError, match="--force"):
+        crossfuse.init(*arguments)
+    assert (tmp_path / "c.yaml").read_text() == "edited"
+    crossfuse.init(*arguments, force=True)
+    assert load_config(tmp_path / "c.yaml").data.label == "click"
