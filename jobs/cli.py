@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import asdict
+from types import FrameType
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -138,10 +139,15 @@ def main() -> None:
     logger = logging.getLogger("crossfuse")
     logger.handlers, logger.propagate = [_StandardError()], False
     logger.setLevel(logging.INFO)
-    # A scheduler's SIGTERM gets the same clean-up as Ctrl-C.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, _treat_as_ctrl_c)
     try:
         app(prog_name="crossfuse")
     except (InputError, RunError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+def _treat_as_ctrl_c(number: int, frame: FrameType | None) -> None:
+    """A scheduler's SIGTERM gets the same clean-up, by Ray Train's handler while it has one."""
+    handler = signal.getsignal(signal.SIGINT)
+    (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)

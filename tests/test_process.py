@@ -56,7 +56,7 @@ def test_a_local_run_stays_local_shows_a_bar_and_leaves_nothing_when_stopped(
         assert "ray_bootstrap_config.yaml" in os.listdir(dashboard.environ()["HOME"])  # noqa: PTH208
 
         (os.killpg if stop == signal.SIGINT else os.kill)(job.pid, stop)
-        assert job.wait(120) == 128 + stop
+        assert job.wait(120) == 130
     finally:
         if job.poll() is None:
             job.kill()

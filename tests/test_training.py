@@ -1,6 +1,5 @@
 """The loop, on real TorchRec and gloo processes."""
 
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq

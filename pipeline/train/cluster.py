@@ -7,10 +7,11 @@ import site
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import ray
 import torch
 from ray._private import ray_constants
@@ -87,6 +88,7 @@ def ray_session(workers: int | None) -> Iterator[None]:
         yield
         return
     with tempfile.TemporaryDirectory(prefix="crossfuse-") as ray_home:
+        others = set(psutil.Process().children())
         try:
             with keeping_handler(signal.SIGTERM):
                 if address := os.environ.get("RAY_ADDRESS"):
@@ -95,7 +97,19 @@ def ray_session(workers: int | None) -> Iterator[None]:
                     _start_embedded(workers or 1, Path(ray_home))
             yield
         finally:
-            ray.shutdown()
+            _shut_down(set(psutil.Process().children()) - others)
+
+
+def _shut_down(children: set[psutil.Process]) -> None:
+    """An agent that was still starting when its raylet ended would otherwise outlive the job."""
+    helpers: list[psutil.Process] = []
+    for child in children:
+        with suppress(psutil.NoSuchProcess):
+            helpers += [child, *child.children(recursive=True)] if child.name() == "raylet" else []
+    ray.shutdown()
+    for helper in helpers:
+        with suppress(psutil.NoSuchProcess):
+            helper.kill()
 
 
 def _connect(address: str) -> None:

@@ -67,11 +67,9 @@ def _fit(trainer: TorchTrainer) -> None:
     with keeping_handler(signal.SIGINT):
         try:
             trainer.fit()
-        except SystemExit as stop:
-            # Ray Train answers Ctrl-C by ending the workers, and then exits as if all were well.
-            if stop.code == 0:
-                raise KeyboardInterrupt from None
-            raise
+        except SystemExit:
+            # Ray Train answers Ctrl-C by ending the workers, and then tries to end the process.
+            raise KeyboardInterrupt from None
 
 
 def _relay(mailbox: Mailbox, on_event: Callable[[Event], None], ended: threading.Event) -> Event:
