@@ -137,7 +137,7 @@ class TrainConfig(Section):
     optimizer: Literal["adam", "adagrad"] = "adam"
     learning_rate: PositiveFloat = 0.001
     table_optimizer: Literal["adagrad", "adam"] = "adagrad"
-    table_learning_rate: PositiveFloat = 0.01
+    table_learning_rate: PositiveFloat = 0.02
     table_l2: NonNegativeFloat = 0.1
     clip_norm: NonNegativeFloat = 100.0
     schedule: Literal["plateau", "cosine", "constant"] = "plateau"
