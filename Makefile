@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test test-cluster lint
 
 setup:
 	@infra/setup.sh
@@ -10,6 +10,9 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest
+
+test-cluster: setup
+	infra/test-cluster.sh $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -15,6 +15,8 @@ from typer import Argument, Option
 
 import crossfuse
 from crossfuse.jobs import summaries
+from crossfuse.jobs.arguments import split_overrides
+from crossfuse.pipeline.credentials import redacted
 from crossfuse.pipeline.errors import InputError, RunError
 from crossfuse.pipeline.train.process import collect_garbage_rarely
 
@@ -24,6 +26,14 @@ Data = Annotated[str, Argument(metavar="DATA", help="A Parquet file, folder or q
 Model = Annotated[
     str, Argument(metavar="MODEL", help="An MLflow URI such as models:/ads/3, or a model's folder.")
 ]
+Overrides = Annotated[
+    list[str] | None, Argument(metavar="KEY=VALUE", help="Such as model.type=drim.")
+]
+Address = Annotated[
+    str | None, Option(metavar="URL", help="Ray's dashboard. Default: RAY_API_SERVER_ADDRESS.")
+]
+JobId = Annotated[str, Argument(metavar="JOB", help="The id that `submit` printed.")]
+_CONFIG_HELP = "A YAML file, as `init` writes."
 
 app = typer.Typer(
     help="Train click-through and other tabular models on Parquet. Start with `crossfuse demo`.",
@@ -33,6 +43,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+job = typer.Typer(help="Follow, check or stop a submitted job.", no_args_is_help=True)
+app.add_typer(job, name="job")
 
 
 @app.command()
@@ -78,14 +90,82 @@ def init(
 
 @app.command()
 def train(
-    config: Annotated[str, Argument(metavar="CONFIG", help="A YAML file, as `init` writes.")],
-    overrides: Annotated[
-        list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as model.type=drim.")
+    config: Annotated[str | None, Argument(metavar="CONFIG", help=_CONFIG_HELP)] = None,
+    overrides: Overrides = None,
+    resume: Annotated[
+        str | None, Option(metavar="RUN", help="An MLflow run id or a run's folder, to finish.")
     ] = None,
     as_json: Json = False,
 ) -> None:
     """Train a model and register it in MLflow."""
-    _run(lambda: crossfuse.train(config, overrides or ()), summaries.of_train, as_json)
+    path, changes = split_overrides([config, *(overrides or ())] if config else [])
+    _run(lambda: crossfuse.train(path, changes, resume=resume), summaries.of_train, as_json)
+
+
+@app.command()
+def plan(
+    config: Annotated[str, Argument(metavar="CONFIG", help=_CONFIG_HELP)],
+    overrides: Overrides = None,
+    hosts: Annotated[int | None, Option(min=1, help="Describe a cluster: its hosts,")] = None,
+    host_gb: Annotated[float | None, Option(help="the memory of each,")] = None,
+    gpu_gb: Annotated[float | None, Option(help="and the memory of each worker's GPU.")] = None,
+    no_data: Annotated[bool, Option("--no-data", help="Give each table its full size.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show each worker's shards and memory, without training."""
+    _run(
+        lambda: crossfuse.plan(
+            config,
+            overrides or (),
+            hosts=hosts,
+            host_gb=host_gb,
+            gpu_gb=gpu_gb,
+            read_data=not no_data,
+        ),
+        summaries.of_plan,
+        as_json,
+    )
+
+
+@app.command()
+def submit(
+    arguments: Annotated[list[str], Argument(metavar="-- COMMAND", help="Such as train CONFIG.")],
+    address: Address = None,
+    detach: Annotated[bool, Option("--detach", help="Return once the job is accepted.")] = False,
+    env: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A variable to send. Repeat for more.")
+    ] = None,
+    credentials: Annotated[bool, Option(help="Send the S3 and MLflow variables.")] = True,
+    as_json: Json = False,
+) -> None:
+    """Run a command on a Ray cluster, and exit with its status."""
+    result = _run(
+        lambda: crossfuse.submit(
+            arguments, address, detach=detach, env=env or (), credentials=credentials
+        ),
+        summaries.of_job,
+        as_json,
+    )
+    raise typer.Exit(result.exit_status or 0)
+
+
+@job.command()
+def follow(job_id: JobId, address: Address = None, as_json: Json = False) -> None:
+    """Show a job's log until it ends, and exit with its status."""
+    result = _run(lambda: crossfuse.follow_job(job_id, address), summaries.of_job, as_json)
+    raise typer.Exit(result.exit_status or 0)
+
+
+@job.command()
+def status(job_id: JobId, address: Address = None, as_json: Json = False) -> None:
+    """Show whether a job is running, and its MLflow link."""
+    _run(lambda: crossfuse.job_status(job_id, address), summaries.of_job, as_json)
+
+
+@job.command()
+def stop(job_id: JobId, address: Address = None, as_json: Json = False) -> None:
+    """Stop a job. `train --resume` can finish it later."""
+    _run(lambda: crossfuse.stop_job(job_id, address), summaries.of_job, as_json)
 
 
 @app.command()
@@ -131,7 +211,7 @@ class _StandardError(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr)
+        print(prefix + redacted(record.getMessage()), file=sys.stderr)
 
 
 def main() -> None:
@@ -143,7 +223,7 @@ def main() -> None:
     try:
         app(prog_name="crossfuse")
     except (InputError, RunError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {redacted(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
 
 

@@ -42,6 +42,8 @@ def demo() -> DemoResult:
     overrides = [f"data.{split}={paths[split]}" for split in ("valid", "test")]
     # On the CPU, because a machine with one GPU can't give two workers one each.
     overrides += [f"cluster.workers={WORKERS}", "cluster.device=cpu"]
+    # Left to itself, the planner may copy such small tables to both workers.
+    overrides += ["cluster.sharding=table_wise"]
     overrides += [f"train.max_epochs={MAX_EPOCHS}"]
     with ray_session(WORKERS):
         runs = {kind: train(config, [*overrides, f"model.type={kind}"]) for kind in ("dcn", "drim")}

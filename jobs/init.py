@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from crossfuse.pipeline.data.dataset import Dataset, local_path, open_dataset
+from crossfuse.pipeline.data.dataset import Dataset, open_dataset
 from crossfuse.pipeline.data.holdout import choose_holdout
 from crossfuse.pipeline.data.profile import ColumnProfile, profile_columns
+from crossfuse.pipeline.data.split import count_split
 from crossfuse.pipeline.data.target import Target, find_target
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.files import atomic_output
+from crossfuse.pipeline.storage import absolute
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,9 @@ def init(
     dataset = open_dataset(data)
     dataset.refuse_as_output(output)
     target = find_target(dataset, label, positive, weight)
+    if weight is not None:
+        # Reading them refuses the weights that training would.
+        count_split(dataset, target)
     if time is not None:
         choose_holdout(dataset, 0.1, time)
     profiles = profile_columns(dataset, target, [*ignore, time] if time else ignore)
@@ -65,7 +70,7 @@ def init(
 def _config_text(
     data: str, dataset: Dataset, target: Target, time: str | None, profiles: list[ColumnProfile]
 ) -> str:
-    location = data if "://" in data else local_path(data)
+    location = absolute(data)
     held_out = "the latest 10% of the rows" if time else "a stable 10% of the rows"
     lines = [
         "# Change any key here, or when you train: crossfuse train CONFIG model.type=drim",

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections import deque
+from collections import Counter, deque
 from datetime import timedelta
 from typing import Self
 
@@ -10,8 +10,9 @@ from rich.console import Console
 from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
 
-from crossfuse.jobs.summaries import figure
-from crossfuse.pipeline.train.job import EpochEnded, Event, Job, Progress, Started
+from crossfuse.jobs.summaries import counted, figure
+from crossfuse.pipeline.train.events import EpochEnded, Event, Progress, Started
+from crossfuse.pipeline.train.job import Job
 
 LINE_SECONDS = 10.0
 
@@ -52,7 +53,7 @@ class TrainingDisplay:
             case Progress():
                 self._show_progress(event)
             case EpochEnded():
-                valid = event.valid.metrics
+                valid = event.valid
                 log.info(
                     f"epoch {event.epoch}: train loss {event.train_loss:.4f}, valid loss "
                     f"{figure(valid['logloss'])}, valid AUC {figure(valid['auc'])}"
@@ -61,15 +62,13 @@ class TrainingDisplay:
                 )
 
     def _show_start(self, event: Started) -> None:
-        tables = [
-            {shard.column for shard in event.plan if shard.worker == worker}
-            for worker in range(event.workers)
-        ]
-        held = " + ".join(str(len(columns)) for columns in tables)
+        hosts = f" on {event.hosts} hosts" * (event.hosts > 1)
+        kinds = Counter({shard.column: shard.sharding for shard in event.plan}.values())
+        tables = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
         log.info(
-            f"Training {self._job.config.model.type} on {event.workers} {event.device} "
-            f"worker{'s' * (event.workers > 1)} holding {held} tables, "
-            f"{self._steps:,} steps of {self._job.batch_size:,} rows an epoch"
+            f"Training {self._job.config.model.type} with "
+            f"{counted(event.workers, f'{event.device} worker')}{hosts}, {self._steps:,} steps of "
+            f"{self._job.batch_size:,} rows an epoch. Tables: {tables or 'none'}"
         )
         if event.workers > (lanes := self._job.config.data.lanes):
             log.warning(

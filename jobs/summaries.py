@@ -7,23 +7,34 @@ from pathlib import Path
 from shutil import which
 from typing import TYPE_CHECKING
 
+from crossfuse.pipeline.tracking.store import is_embedded
+
 if TYPE_CHECKING:
     from crossfuse.jobs.demo import DemoResult
     from crossfuse.jobs.doctor import Diagnosis
     from crossfuse.jobs.evaluate import EvaluateResult
     from crossfuse.jobs.init import InitResult
+    from crossfuse.jobs.job import JobResult
+    from crossfuse.jobs.plan import PlanResult
     from crossfuse.jobs.predict import PredictResult
     from crossfuse.jobs.train import TrainResult
+
+# `train` logs this once every node is found to see its paths. `submit --detach` waits for it.
+ACCEPTED = "Checkpoints: "
 
 
 def figure(metric: float | None) -> str:
     return "n/a" if metric is None else f"{metric:.4f}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def of_init(result: "InitResult") -> str:
     lines = [
-        f"Wrote {result.config}: {len(result.features)} features, {result.rows:,} rows, "
-        f"positive class {result.positive!r}."
+        f"Wrote {result.config}: {counted(len(result.features), 'feature')}, "
+        f"{counted(result.rows, 'row')}, positive class {result.positive!r}."
     ]
     lines += [f"Left out {column!r}: {reason}." for column, reason in result.left_out.items()]
     return "\n".join([*lines, f"Next: {_command('train', result.config)}"])
@@ -39,16 +50,51 @@ def of_train(result: "TrainResult") -> str:
         f"Registered {result.model_uri}: epoch {result.best_epoch} of {result.epochs}, trained at "
         f"{result.rows_per_second:,.0f} rows/s.\n"
         f"Score rows: {_command('predict', result.model_uri, 'DATA', '-o', 'scores.parquet')}\n"
-        f"See run {result.run_id}: {_command('ui')}"
+        + (
+            f"See run {result.run_id}: {_command('ui')}"
+            if is_embedded()
+            else f"Run {result.run_id}"
+        )
     )
 
 
+def of_plan(result: "PlanResult") -> str:
+    workers = counted(len(result.workers), f"{result.device} worker")
+    lines = [f"{workers} on {counted(result.hosts, 'host')}"]
+    for worker in result.workers:
+        memory = f"{_size(worker.host_bytes)} of {_size(worker.host_capacity)} host memory"
+        if worker.gpu_capacity:
+            memory = f"{_size(worker.gpu_bytes)} of {_size(worker.gpu_capacity)} GPU, {memory}"
+        shards = [
+            [
+                f"  {shard.column}",
+                shard.sharding + " cached" * bool(shard.host_bytes and shard.gpu_bytes),
+                f"rows {shard.first_row:,}-{shard.first_row + shard.rows - 1:,}",
+                f"columns {shard.first_column}-{shard.first_column + shard.width - 1}",
+                _size(max(shard.host_bytes, shard.gpu_bytes)),
+            ]
+            for shard in worker.shards
+            if shard.rows
+        ]
+        lines += [f"\nworker {worker.worker}: {memory}", _table(shards)]
+    return "\n".join(lines)
+
+
+def of_job(result: "JobResult") -> str:
+    if result.output.startswith("{"):
+        # The job was given --json, so its object stands alone.
+        return result.output
+    lines = [result.output, f"Job {result.job_id}: {result.status.lower()}"]
+    lines += [f"MLflow: {result.mlflow_url}"] if result.mlflow_url else []
+    return "\n".join(lines).lstrip("\n")
+
+
 def of_evaluate(result: "EvaluateResult") -> str:
-    return _metrics_table({f"{result.rows:,} rows": result.metrics})
+    return _metrics_table({counted(result.rows, "row"): result.metrics})
 
 
 def of_predict(result: "PredictResult") -> str:
-    return f"Wrote {result.rows:,} scores to {result.output}."
+    return f"Wrote {counted(result.rows, 'score')} to {result.output}."
 
 
 def of_doctor(result: "Diagnosis") -> str:
@@ -78,6 +124,10 @@ def of_demo(result: "DemoResult") -> str:
         f"Compare the runs:  {_command('ui')}\n"
         f"Use your own data: {_command('init', 'DATA', '--label', 'COLUMN', '-o', 'config.yaml')}"
     )
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"
 
 
 def _metrics_table(columns: Mapping[str, Mapping[str, float | None]]) -> str:

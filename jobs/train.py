@@ -1,28 +1,37 @@
 """`crossfuse train`"""
 
 import logging
-import shutil
-import uuid
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 
 from crossfuse.jobs.progress import TrainingDisplay
-from crossfuse.pipeline.config_file import load_config
-from crossfuse.pipeline.errors import RunError
-from crossfuse.pipeline.files import home
-from crossfuse.pipeline.serve.folder import ModelFolder
+from crossfuse.jobs.summaries import ACCEPTED
+from crossfuse.pipeline.config import Config
+from crossfuse.pipeline.config_file import load_config, parse_config
+from crossfuse.pipeline.credentials import redacted
+from crossfuse.pipeline.errors import InputError, OutageError, RunError
+from crossfuse.pipeline.files import home, in_ray_job
+from crossfuse.pipeline.tracking.outbox import patiently
 from crossfuse.pipeline.tracking.registry import register
-from crossfuse.pipeline.tracking.run import Run, start_run
-from crossfuse.pipeline.train.job import Event, Job, Launched, Metrics, Outcome
+from crossfuse.pipeline.tracking.run import Run, folder_of_run
+from crossfuse.pipeline.tracking.store import is_embedded
+from crossfuse.pipeline.train.events import Event, Incident, Metrics, Outcome, Started
+from crossfuse.pipeline.train.job import local_paths
 from crossfuse.pipeline.train.prepare import CheckedData, check_data
+from crossfuse.pipeline.train.record import StoredRun
+from crossfuse.pipeline.train.run_folder import TakenOverError
+from crossfuse.pipeline.train.tables import check_device_options
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class TrainResult:
-    """`metrics` are the best epoch's. `rows_trained` counts the rows of every epoch."""
+    """`metrics` are the best epoch's. `rows_trained` counts the rows of every epoch, once."""
 
     run_id: str
     model_uri: str
@@ -31,60 +40,169 @@ class TrainResult:
     best_epoch: int
     rows_per_second: float
     metrics: Metrics
-    resumed_from: list[int] = field(default_factory=list)
+    resumed_from: list[int]
 
 
-def train(config: str | Path, overrides: Sequence[str] = ()) -> TrainResult:
+def train(
+    config: str | Path | None = None, overrides: Sequence[str] = (), *, resume: str | None = None
+) -> TrainResult:
     """Trains the model that a YAML config describes, and registers it under the config's name.
 
-    Each override is `KEY=VALUE`, with a dotted key.
+    Each override is `KEY=VALUE`, with a dotted key. `resume` is an earlier run's MLflow id or
+    folder; the config may then be left out.
     """
-    data = check_data(load_config(config, overrides))
-    name = data.config.name
-    # Imported late, so that bad input is refused without waiting for Ray to load.
-    from crossfuse.pipeline.train.cluster import check_local_machine
+    stored = _open_run(resume) if resume else None
+    settings = _read_config(config, overrides, stored)
+    data = None
+    if stored is None or stored.record.outcome is None:
+        data = check_data(settings)
+        # Imported late, so that bad input is refused without waiting for Ray to load.
+        from crossfuse.pipeline.train.cluster import check_local_machine
 
-    check_local_machine(data.config.cluster)
-    with start_run(data.config) as run:
-        scratch = home() / "work" / uuid.uuid4().hex
+        check_local_machine(data.config)
+        if stored is None:
+            stored = StoredRun.create(data, uses_mlflow_server=not is_embedded())
+        stored.check_same_model(data.config)
+        stored.adopt(data)
+    stored.folder.claim()
+    if in_ray_job() and is_embedded():
+        log.warning(f"MLFLOW_TRACKING_URI is not set, so the run stays on this node, in {home()}.")
+
+    with _tracked(stored) as run:
+        if data is not None:
+            _train_on_ray(data, stored, run)
+        return _finish(stored, run, settings.tracking.wait_seconds)
+
+
+def _open_run(resume: str) -> StoredRun:
+    is_folder = "/" in resume or Path(resume).is_dir()
+    stored = StoredRun.open(resume if is_folder else folder_of_run(resume))
+    if stored.record.uses_mlflow_server and is_embedded():
+        raise InputError("That run is tracked on an MLflow server. Set MLFLOW_TRACKING_URI.")
+    return stored
+
+
+def _read_config(
+    path: str | Path | None, overrides: Sequence[str], stored: StoredRun | None
+) -> Config:
+    if path is not None:
+        config = load_config(path, overrides)
+    elif stored is not None:
+        config = parse_config(stored.record.config, overrides, "the run's config")
+    else:
+        raise InputError("Give a CONFIG to train, or --resume RUN.")
+    if stored is not None:
+        stored.check_same_model(config)
+    return config
+
+
+@contextmanager
+def _tracked(stored: StoredRun) -> Iterator[Run]:
+    """If the block fails, so does the run, and the user learns how to go on with it."""
+    run = Run(stored)
+    try:
+        run.begin()
+        yield run
+    except BaseException as error:
         try:
-            log.info(f"Fitting encoders on {data.splits['train'].rows:,} training rows")
-            job = data.make_job(ModelFolder(scratch / "model"))
-            outcome = _train_on_ray(data, job, run)
-        except BaseException:
-            shutil.rmtree(scratch, ignore_errors=True)
+            with suppress(OutageError, OSError):
+                stored.folder.check_owner()
+        except TakenOverError:
+            run.abandon()
             raise
-        try:
-            model_uri = register(run.client, run.id, name, job.folder)
-        except Exception as error:
-            raise RunError(
-                f"The model trained but could not be registered: {error}\nIt is kept in "
-                f"{job.folder.path}, which `crossfuse predict` and `evaluate` take as MODEL."
-            ) from error
-        shutil.rmtree(scratch, ignore_errors=True)
+        run.fail(error)
+        if isinstance(error, InputError) and stored.record.started is None:
+            with suppress(RunError, OSError):
+                stored.folder.root.remove()
+        elif stored.record.outcome is None or not isinstance(error, RunError):
+            log.info(f"To go on from the last checkpoint: {_resume_command(stored)}")
+        raise
+
+
+def _train_on_ray(data: CheckedData, stored: StoredRun, run: Run) -> None:
+    from crossfuse.pipeline.train.capacity import wanted_workers
+    from crossfuse.pipeline.train.cluster import ray_session
+    from crossfuse.pipeline.train.recovery import Recovery
+    from crossfuse.pipeline.train.visibility import check_nodes
+
+    cluster = data.config.cluster
+    with ray_session(cluster.workers or cluster.min_workers):
+        workers = wanted_workers(cluster)
+        check_device_options(data.config, workers.use_gpu)
+        check_nodes(local_paths(stored.folder, data.splits), "GPU" if workers.use_gpu else "CPU")
+        log.info(f"{ACCEPTED}{stored.folder.root}")
+        job = stored.make_job(data)
+        log.info("Starting workers")
+        with TrainingDisplay(job) as display:
+
+            def on_event(event: Event) -> None:
+                _record(stored, event)
+                display.show(event)
+                run.log(event)
+
+            Recovery(job, workers, on_event).run()
+
+
+def _record(stored: StoredRun, event: Event) -> None:
+    record, note = stored.record, None
+    match event:
+        case Started():
+            if record.started is not None:
+                record.resumed_from.append(event.step)
+                note = f"Resumed at step {event.step:,} on {event.workers} worker(s)."
+                log.info(note)
+            record.started = event
+        case Incident():
+            note = redacted(event.text)
+            log.warning(note)
+        case Outcome():
+            record.outcome = event
+        case _:
+            return
+    if note is not None:
+        record.incidents.append(f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ} {note}")
+    # The next save catches up. Without this one, a resumed run only repeats some steps.
+    with suppress(OutageError):
+        stored.save()
+
+
+def _finish(stored: StoredRun, run: Run, patience: float) -> TrainResult:
+    """Every step can be repeated, by this driver or by a later one."""
+    record, outcome = stored.record, stored.record.outcome
+    assert record.started is not None and outcome is not None
+    run.log(record.started)
+    run.log(outcome)
+
+    def deliver() -> str:
+        if record.model_uri is None:
+            files = stored.model_files(outcome.checkpoint)
+            record.model_uri = register(run.client, run.info, record.config, files)
+        run.client.set_terminated(run.info.run_id)
+        stored.save()
+        return record.model_uri
+
+    try:
+        run.flush(patience)
+        model_uri = patiently(deliver, patience)
+    except OutageError as error:
+        raise RunError(
+            f"The model is trained, but not registered. {error}\nIt is safe in storage, and this "
+            f"registers it: {_resume_command(stored)}"
+        ) from None
+    with suppress(RunError, OSError):
+        stored.folder.checkpoints.remove()
+        stored.folder.blueprint.remove()
     return TrainResult(
-        run.id,
+        run.info.run_id,
         model_uri,
         outcome.rows_trained,
         outcome.epochs,
         outcome.best_epoch,
         outcome.rows_per_second,
         outcome.metrics,
+        record.resumed_from,
     )
 
 
-def _train_on_ray(data: CheckedData, job: Job, run: Run) -> Outcome:
-    from crossfuse.pipeline.train.cluster import ray_session, size_workers
-    from crossfuse.pipeline.train.launch import launch
-
-    cluster = job.config.cluster
-    log.info("Starting workers")
-    with ray_session(cluster.workers), TrainingDisplay(job) as display:
-
-        def on_event(event: Event) -> None:
-            if isinstance(event, Launched):
-                run.log_inputs(data, job)
-            display.show(event)
-            run.log(event)
-
-        return launch(job, size_workers(cluster), on_event)
+def _resume_command(stored: StoredRun) -> str:
+    return shlex.join(["crossfuse", "train", "--resume", str(stored.folder.root)])

@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -23,9 +24,11 @@ from crossfuse.models.catalog import CATALOG
 from crossfuse.models.dcn import DCNOptions
 from crossfuse.models.options import ModelOptions
 from crossfuse.pipeline.errors import did_you_mean
+from crossfuse.pipeline.storage import absolute
 
+Location = Annotated[str, Field(min_length=1), AfterValidator(absolute)]
 Locations = Annotated[
-    list[Annotated[str, Field(min_length=1)]],
+    list[Location],
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
     Field(min_length=1),
 ]
@@ -71,20 +74,31 @@ class DataConfig(Section):
         return dict.fromkeys(["valid_share", "time"] if self.valid else [], "with data.valid")
 
 
+MAX_TABLE_ROWS = (1 << 31) - 1
+Sharding = Literal["auto", "table_wise", "row_wise", "column_wise", "data_parallel"]
 ENCODINGS = {
-    "id": ("vocabulary", "hash"),
-    "ids": ("vocabulary", "hash"),
+    "id": ("vocabulary", "exact", "hash"),
+    "ids": ("vocabulary", "exact", "hash"),
     "number": ("bins", "log", "standard"),
 }
-ENCODING_KEYS = {"vocabulary": {"size", "min_count"}, "hash": {"size"}, "bins": {"bins"}}
+_TABLE_KEYS = {"sharding", "gpu_cache"}
+ENCODING_KEYS = {
+    "vocabulary": {"size", "min_count", *_TABLE_KEYS},
+    "exact": {"min_count", *_TABLE_KEYS},
+    "hash": {"size", *_TABLE_KEYS},
+    "bins": {"bins", *_TABLE_KEYS},
+}
 
 
 class FeatureConfig(Section):
     kind: Literal["id", "ids", "number"]
-    encoding: Literal["vocabulary", "hash", "bins", "log", "standard"]
-    size: int = Field(1 << 20, ge=3, lt=1 << 31)
+    encoding: Literal["vocabulary", "exact", "hash", "bins", "log", "standard"] = "vocabulary"
+    size: int = Field(1 << 20, ge=3, le=MAX_TABLE_ROWS)
     min_count: PositiveInt = 2
     bins: int = Field(32, ge=2, le=4096)
+    table: str | None = None
+    sharding: Sharding | None = None
+    gpu_cache: float | None = Field(None, gt=0, lt=1)
 
     @model_validator(mode="before")
     @classmethod
@@ -92,8 +106,11 @@ class FeatureConfig(Section):
         value = {"kind": value} if isinstance(value, str) else value
         if not isinstance(value, dict):
             return value
-        default = "bins" if value.get("kind") == "number" else "vocabulary"
-        return {**value, "encoding": value.get("encoding") or default}
+        if value.get("kind") == "number":
+            return {**value, "encoding": value.get("encoding") or "bins"}
+        if value.get("encoding") == "exact" and value.get("min_count") is None:
+            return {**value, "min_count": 1}
+        return value
 
     @model_validator(mode="after")
     def _encoding_fits_kind(self) -> Self:
@@ -103,7 +120,12 @@ class FeatureConfig(Section):
         return self
 
     def idle_keys(self) -> dict[str, str]:
-        idle = {"size", "min_count", "bins"} - ENCODING_KEYS.get(self.encoding, set())
+        options = {"size", "min_count", "bins", *_TABLE_KEYS}
+        if self.kind == "number":
+            options.add("table")
+        elif self.table is not None:
+            return dict.fromkeys(sorted({"encoding", *options}), f"in the table of {self.table!r}")
+        idle = options - ENCODING_KEYS.get(self.encoding, set())
         return dict.fromkeys(sorted(idle), f"with encoding {self.encoding}")
 
 
@@ -136,7 +158,7 @@ class TrainConfig(Section):
     seed: int = Field(default=0, ge=0, lt=1 << 32)
     optimizer: Literal["adam", "adagrad"] = "adam"
     learning_rate: PositiveFloat = 0.001
-    table_optimizer: Literal["adagrad", "adam"] = "adagrad"
+    table_optimizer: Literal["adagrad", "rowwise_adagrad", "adam"] = "adagrad"
     table_learning_rate: PositiveFloat = 0.02
     table_l2: NonNegativeFloat = 0.1
     clip_norm: NonNegativeFloat = 100.0
@@ -150,6 +172,29 @@ class TrainConfig(Section):
 class ClusterConfig(Section):
     workers: PositiveInt | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    sharding: Sharding = "auto"
+    min_workers: PositiveInt = 1
+    wait_seconds: NonNegativeFloat = 120
+    stuck_seconds: PositiveFloat = 600
+    max_restarts: NonNegativeInt = 5
+
+    @model_validator(mode="after")
+    def _least_is_no_more_than_wanted(self) -> Self:
+        if self.workers and self.min_workers > self.workers:
+            raise ValueError("min_workers must not be above workers")
+        return self
+
+
+class CheckpointConfig(Section):
+    path: Location | None = None
+    every_steps: PositiveInt | None = None
+    every_minutes: PositiveFloat = 15
+    keep: PositiveInt = 2
+    background: bool | None = None
+
+
+class TrackingConfig(Section):
+    wait_seconds: NonNegativeFloat = 120
 
 
 class Config(Section):
@@ -160,6 +205,8 @@ class Config(Section):
     model: ModelConfig = DCNOptions()
     train: TrainConfig = TrainConfig()
     cluster: ClusterConfig = ClusterConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    tracking: TrackingConfig = TrackingConfig()
 
     def resolved(self) -> dict[str, Any]:
         """Every key that has an effect, with its value: a config that repeats this run."""
@@ -209,3 +256,34 @@ class Config(Section):
         if label in (self.data.weight, self.data.time):
             raise ValueError(f"the label {label!r} can't also be data.weight or data.time")
         return self
+
+    @model_validator(mode="after")
+    def _shared_tables_exist(self) -> Self:
+        features = self.features or {}
+        owners = [c for c, f in features.items() if f.kind != "number" and f.table is None]
+        for column, feature in features.items():
+            if feature.table is not None and feature.table not in owners:
+                raise ValueError(
+                    f"features.{column}.table must name another feature of ids that has its own "
+                    f"table, not {feature.table!r}.{did_you_mean(feature.table, owners)}"
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _sharding_can_work(self) -> Self:
+        for key, sharding in self.chosen_shardings().items():
+            if sharding == "column_wise" and self.train.table_optimizer == "rowwise_adagrad":
+                raise ValueError(
+                    f"{key} column_wise would give each slice of a row its own rowwise_adagrad "
+                    "state, and so train another model. Use row_wise, or plain adagrad"
+                )
+        for column, feature in (self.features or {}).items():
+            if feature.gpu_cache and (feature.sharding or self.cluster.sharding) == "data_parallel":
+                raise ValueError(f"features.{column}.gpu_cache needs a table that is not copied")
+        return self
+
+    def chosen_shardings(self) -> dict[str, Sharding]:
+        """What the user took out of the planner's hands, by key."""
+        chosen = {f"features.{c}.sharding": f.sharding for c, f in (self.features or {}).items()}
+        chosen["cluster.sharding"] = self.cluster.sharding
+        return {key: value for key, value in chosen.items() if value and value != "auto"}

@@ -1,7 +1,7 @@
 """Reads a YAML config, applies KEY=VALUE overrides, and words the errors."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from crossfuse.models.catalog import CATALOG
-from crossfuse.pipeline.config import ClusterConfig, Config, DataConfig, FeatureConfig, TrainConfig
+from crossfuse.pipeline.config import Config, FeatureConfig, Section
 from crossfuse.pipeline.errors import InputError, did_you_mean
 
 
@@ -49,6 +49,11 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
         raise InputError(f"{path} is not a YAML config: {_yaml_problem(error)}") from None
     if not isinstance(tree, dict):
         raise InputError(f"{path} holds no config keys. `crossfuse init` writes a config.")
+    return parse_config(tree, overrides, str(path))
+
+
+def parse_config(tree: dict[str, Any], overrides: Sequence[str], source: str) -> Config:
+    tree = dict(tree)
     for override in overrides:
         _apply(tree, override)
     try:
@@ -56,7 +61,7 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     except ValidationError as error:
         # A misspelt key also makes the right one missing; the misspelling is the cause.
         first = min(error.errors(), key=lambda problem: problem["type"] == "missing")
-        raise InputError(f"{path}: {_explain(first)}") from None
+        raise InputError(f"{source}: {_explain(first)}") from None
 
 
 def _yaml_problem(error: yaml.YAMLError) -> str:
@@ -69,7 +74,7 @@ def _apply(tree: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise InputError(f"{override!r} is not an override. Write KEY=VALUE, as in train.epochs=3.")
-    *parents, last = _split_key(key)
+    *parents, last = _split_key(key, tree.get("features") or ())
     if parents[:1] == ["features"] and not tree.get("features"):
         raise InputError(f"{key}: the config lists no features to change. Run `crossfuse init`.")
     section = tree
@@ -85,16 +90,20 @@ def _apply(tree: dict[str, Any], override: str) -> None:
     value = _parse_value(key, text)
     if value is None and parents == ["features"] and last not in section:
         raise InputError(f"{key}: the config has no such feature.{did_you_mean(last, section)}")
+    if parents[:1] == ["features"] and len(parents) == 2 and last == "kind":
+        # Ids and numbers have no encoding in common, so the old one's keys go with it.
+        if (section.get("kind") == "number") != (value == "number"):
+            section.clear()
     section[last] = value
 
 
-def _split_key(key: str) -> list[str]:
+def _split_key(key: str, columns: Container[str]) -> list[str]:
     """Splits on dots, except those inside a column's name."""
     section, _, rest = key.partition(".")
     if section != "features" or not rest:
         return key.split(".")
     column, _, option = rest.rpartition(".")
-    has_option = column and did_you_mean(option, FeatureConfig.model_fields)
+    has_option = column and rest not in columns and did_you_mean(option, FeatureConfig.model_fields)
     return [section, column, option] if has_option else [section, rest]
 
 
@@ -134,12 +143,12 @@ def _unknown_key(key: str, problem: ErrorDetails) -> str:
     if parent == "model" and owners:
         return f"{key} applies only to model.type {' or '.join(owners)}. Set that, or remove it."
     sections: dict[str, Any] = {
-        "": Config.model_fields,
-        "data": DataConfig.model_fields,
-        "model": sorted({name for keys in model_keys.values() for name in keys}),
-        "train": TrainConfig.model_fields,
-        "cluster": ClusterConfig.model_fields,
+        section: field.annotation.model_fields
+        for section, field in Config.model_fields.items()
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
     }
+    sections[""] = Config.model_fields
+    sections["model"] = sorted({name for keys in model_keys.values() for name in keys})
     siblings = FeatureConfig.model_fields if problem["loc"][0] == "features" else sections[parent]
     for section, keys in sections.items():
         if section and section != parent and name in keys:

@@ -1,4 +1,4 @@
-"""The two errors that users see as a message, without a traceback."""
+"""The errors that users see as a message, without a traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -10,6 +10,14 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """The input was acceptable, but the job failed. The command line exits with status 1."""
+
+
+class OutageError(RunError):
+    """A service didn't answer, so trying again later may work."""
+
+
+class NoRoomError(InputError):
+    """The tables don't fit the workers, so more workers may do."""
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -8,9 +8,17 @@ from pathlib import Path
 
 from crossfuse.pipeline.errors import InputError
 
+RAY_JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+
+
+def in_ray_job() -> bool:
+    return RAY_JOB_VARIABLE in os.environ
+
 
 def home() -> Path:
-    return Path(os.environ.get("CROSSFUSE_HOME") or ".crossfuse").expanduser().resolve()
+    # Ray deletes a job's working folder some time after the job.
+    default = "~/.crossfuse" if in_ray_job() else ".crossfuse"
+    return Path(os.environ.get("CROSSFUSE_HOME") or default).expanduser().resolve()
 
 
 @contextmanager

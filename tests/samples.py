@@ -6,8 +6,8 @@ import pyarrow.parquet as pq
 import yaml
 
 from crossfuse.pipeline.config_file import load_config
-from crossfuse.pipeline.serve.folder import ModelFolder
 from crossfuse.pipeline.train.prepare import check_data
+from crossfuse.pipeline.train.record import StoredRun
 
 FEATURES = {
     "site": "id",
@@ -66,5 +66,6 @@ def click_config(folder, rows=2000, features=FEATURES, sites=20):
     return write_config(folder, features, valid=valid, test=test)
 
 
-def make_job(config, *overrides, model="model"):
-    return check_data(load_config(config, overrides)).make_job(ModelFolder(config.parent / model))
+def make_job(config, *overrides):
+    data = check_data(load_config(config, [f"checkpoint.path={config.parent}/runs", *overrides]))
+    return StoredRun.create(data, uses_mlflow_server=False).make_job(data)

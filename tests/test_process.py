@@ -70,7 +70,7 @@ def test_a_local_run_stays_local_shows_a_bar_and_leaves_nothing_when_stopped(
     (run,) = client.search_runs([client.get_experiment_by_name("clicks").experiment_id])
     assert run.info.status == "KILLED"
     assert client.search_registered_models() == []
-    assert list((tmp_path / "home/work").iterdir()) == []
+    assert f"crossfuse train --resume {tmp_path}/home/runs/clicks/" in text
 
 
 @pytest.mark.parametrize(

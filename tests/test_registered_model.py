@@ -23,6 +23,7 @@ from crossfuse.pipeline.tracking.store import connect, tracking_uri
 from crossfuse.pipeline.train.cluster import ray_session
 
 OVERRIDES = ["model.type=drim", "train.epochs=2", "cluster.workers=2", "cluster.device=cpu"]
+OVERRIDES += ["cluster.sharding=table_wise"]
 
 
 @pytest.fixture(scope="module")
@@ -71,8 +72,9 @@ def test_the_run_records_the_job(job):
     assert {(shard["worker"], shard["kernel"]) for shard in plan} == {(0, "fused"), (1, "fused")}
     for plot in ("roc.png", "calibration.png"):
         assert (job.artifacts / plot).read_bytes().startswith(b"\x89PNG")
-    assert make_job(job.artifacts / "config.yaml", model="again").config.model.type == "drim"
-    assert list((job.folder / "home/work").iterdir()) == []
+    assert make_job(job.artifacts / "config.yaml").config.model.type == "drim"
+    kept = [path.name for path in (job.folder / "home/runs/clicks").glob("*/*")]
+    assert sorted(kept) == ["owner", "run.json"]
 
 
 def test_evaluate_agrees_with_the_trainer(job):
@@ -174,7 +176,7 @@ def test_a_failed_prediction_leaves_the_old_output(job, tmp_path):
     assert (tmp_path / "scores.parquet").read_text() == "yesterday's"
 
 
-@pytest.mark.parametrize("lost", ["tables-00001.safetensors", "towers.safetensors"])
+@pytest.mark.parametrize("lost", ["tables-00001-00000.safetensors", "towers.safetensors"])
 def test_a_partly_copied_model_is_refused(job, tmp_path, lost):
     copy = shutil.copytree(job.artifacts / "model/data/model", tmp_path / "copy")
     (copy / lost).unlink()

@@ -9,7 +9,7 @@ LOSSES = [0.5, 0.6, 0.4, 0.4, 0.7, 0.8, 0.9, 0.1]
 def run(**options):
     schedule = Schedule(TrainConfig(**options), steps_per_epoch=10)
     while not schedule.finished:
-        loss = LOSSES[schedule.epochs_done]
+        loss = LOSSES[schedule.standing.epochs_done]
         schedule.end_epoch({"logloss": loss, "auc": loss})
     return schedule
 
@@ -26,7 +26,7 @@ def run(**options):
 )
 def test_when_training_stops(options, epochs, best):
     schedule = run(**options)
-    assert (schedule.epochs_done, schedule.best_epoch) == (epochs, best)
+    assert (schedule.standing.epochs_done, schedule.standing.best_epoch) == (epochs, best)
 
 
 def test_rates():

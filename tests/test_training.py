@@ -4,29 +4,23 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import torch
 from samples import FEATURES, click_config, clicks, make_job, write, write_config
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import OneHotEncoder
-from training import train
+from training import resharded, train
 
 from crossfuse.models.catalog import CATALOG
-from crossfuse.pipeline.errors import InputError, RunError
-from crossfuse.pipeline.metrics import sigmoid
-from crossfuse.pipeline.serve.predictor import Predictor
-from crossfuse.pipeline.train.job import EpochEnded, Progress
+from crossfuse.pipeline.errors import RunError
+from crossfuse.pipeline.serve.table import map_blocks
+from crossfuse.pipeline.train.events import EpochEnded, Progress
 
 FIFTY_STEPS = ["train.epochs=1", "train.batch_size=40"]
 DETERMINISTIC = [*FIFTY_STEPS, "model.dropout=0", "model.batch_norm=false"]
 
 
-def stored_scores(job, path):
-    return sigmoid(Predictor(job.folder.path).logits(pq.read_table(path).to_batches()[0]))
-
-
-def table_norm(job):
-    return sum(rows[:, :6].square().sum() for rows in job.folder.read_shards().values()).sqrt()
+def table_blocks(trained):
+    return map_blocks(trained.export()).values()
 
 
 @pytest.fixture
@@ -35,35 +29,23 @@ def config(tmp_path):
 
 
 @pytest.mark.parametrize("model", CATALOG)
-def test_one_worker_and_several_give_the_same_predictions(config, model):
-    def run(workers, row_wise):
-        job = make_job(config, *DETERMINISTIC, f"model.type={model}", model=f"{workers}{row_wise}")
-        trained = train(job, workers, row_wise)
+def test_one_worker_and_two_give_the_same_predictions(config, model):
+    def run(workers):
+        trained = train(make_job(config, *DETERMINISTIC, f"model.type={model}"), workers)
         assert trained.outcome.steps == 50
-        assert {shard.worker for shard in trained.events[0].plan} == set(range(workers))
-        assert stored_scores(job, job.config.data.test[0]) == pytest.approx(
-            trained.scores, abs=1e-5
-        )
+        assert trained.stored_scores() == pytest.approx(trained.scores, abs=1e-5)
         return trained.scores
 
-    alone = run(1, False)
+    alone = run(1)
     assert alone.std() > 0.01
-    assert run(2, False) == pytest.approx(alone, abs=1e-5)
-    assert run(3, True) == pytest.approx(alone, abs=1e-5)
+    assert run(2) == pytest.approx(alone, abs=1e-5)
 
 
 def test_adam_on_tables_gives_the_same_on_two_workers_and_differs_from_adagrad(config):
     def run(workers, optimizer):
-        job = make_job(
-            config,
-            *DETERMINISTIC,
-            f"train.table_optimizer={optimizer}",
-            model=f"{workers}{optimizer}",
-        )
+        job = make_job(config, *DETERMINISTIC, f"train.table_optimizer={optimizer}")
         trained = train(job, workers)
-        assert stored_scores(job, job.config.data.test[0]) == pytest.approx(
-            trained.scores, abs=1e-5
-        )
+        assert trained.stored_scores() == pytest.approx(trained.scores, abs=1e-5)
         return trained.scores
 
     adam = run(1, "adam")
@@ -71,18 +53,10 @@ def test_adam_on_tables_gives_the_same_on_two_workers_and_differs_from_adagrad(c
     assert np.abs(run(1, "adagrad") - adam).max() > 0.01
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("model", CATALOG)
-def test_gpus_give_the_cpus_predictions(config, model):
-    jobs = [make_job(config, *DETERMINISTIC, f"model.type={model}", model=m) for m in "ab"]
-    on_gpus = train(jobs[0], torch.cuda.device_count(), device="cuda")
-    assert on_gpus.scores == pytest.approx(train(jobs[1]).scores, abs=1e-3)
-    stored = stored_scores(jobs[0], jobs[0].config.data.test[0])
-    assert stored == pytest.approx(on_gpus.scores, abs=1e-5)
-
-
-@pytest.mark.parametrize(("model", "row_wise"), [("dcn", True), ("drim", False)])
-def test_every_row_trains_once_an_epoch_and_is_scored_once(tmp_path, model, row_wise):
+@pytest.mark.parametrize(
+    ("model", "sharding"), [("dcn", "row_wise"), ("drim", "table_wise"), ("dcn", "data_parallel")]
+)
+def test_every_row_trains_once_an_epoch_and_is_scored_once(tmp_path, model, sharding):
     """Four workers, two row groups, two tables, and a last batch of one row."""
     rows = clicks(65).append_column("number", pa.array(range(1, 66)))
     for name, part in {"a": rows[:0], "b": rows[:1], "c": rows[1:]}.items():
@@ -91,11 +65,12 @@ def test_every_row_trains_once_an_epoch_and_is_scored_once(tmp_path, model, row_
     features = {"site": "id", "tags": "ids"}
     config = write_config(tmp_path, features, valid=valid, test=tmp_path / "train", weight="number")
     job = make_job(config, "train.epochs=2", "train.batch_size=16", f"model.type={model}")
-    trained = train(job, 4, row_wise)
-    assert sorted(trained.step_weights) == sorted(2 * list(range(1, 66)))
+    trained = train(resharded(job, sharding), 4)
+    weights = [weight for step in trained.step_weights.values() for weight in step]
+    assert sorted(weights) == sorted(2 * list(range(1, 66)))
     assert (trained.outcome.rows_trained, trained.outcome.steps) == (130, 10)
     assert [e.rows for e in trained.outcome.evaluations.values()] == [3, 65]
-    scores = sigmoid(Predictor(job.folder.path).logits(rows.to_batches()[0]))
+    scores = trained.stored_scores()
     expected = roc_auc_score(rows["click"], scores, sample_weight=rows["number"])
     assert trained.outcome.metrics["test_auc"] == pytest.approx(expected, abs=1e-4)
 
@@ -122,23 +97,24 @@ def test_early_stopping_keeps_the_best_weights_and_lowers_the_rate(tmp_path):
     config = click_config(tmp_path, rows=300)
     job = make_job(config, "train.patience=2", "train.learning_rate=0.01", "model.dropout=0")
     trained = train(job, 2)
-    losses = [e.valid.metrics["logloss"] for e in trained.events if isinstance(e, EpochEnded)]
+    losses = [e.valid["logloss"] for e in trained.events if isinstance(e, EpochEnded)]
     assert len(losses) == np.argmin(losses) + 3 == trained.outcome.best_epoch + 2
     rates = [e.learning_rate for e in trained.events if isinstance(e, Progress)]
     assert rates[0] == 0.01
     assert rates[-1] <= 0.003 + 1e-9
 
     labels = pq.read_table(job.config.data.valid[0])["click"].to_numpy()
-    scores = stored_scores(job, job.config.data.valid[0])
+    scores = trained.stored_scores("valid")
     assert -np.log(np.where(labels, scores, 1 - scores)).mean() == pytest.approx(min(losses))
-    assert stored_scores(job, job.config.data.test[0]) == pytest.approx(trained.scores, abs=1e-5)
+    assert trained.stored_scores() == pytest.approx(trained.scores, abs=1e-5)
 
 
 def test_l2_shrinks_the_tables(config):
-    jobs = [make_job(config, *FIFTY_STEPS, f"train.table_l2={l2}", model=l2) for l2 in ("0", "1")]
-    for job in jobs:
-        train(job)
-    assert table_norm(jobs[1]) < 0.5 * table_norm(jobs[0])
+    def table_norm(l2):
+        blocks = table_blocks(train(make_job(config, *FIFTY_STEPS, f"train.table_l2={l2}")))
+        return sum(rows[:, :6].square().sum() for rows in blocks).sqrt()
+
+    assert table_norm(1) < 0.5 * table_norm(0)
 
 
 @pytest.mark.parametrize("optimizer", ["adagrad", "adam"])
@@ -146,8 +122,7 @@ def test_the_schedule_reaches_the_tables_from_the_first_step(config, optimizer):
     """Either optimizer's first step moves a weight by the learning rate."""
     one_step = ["train.epochs=1", "train.batch_size=2000", f"train.table_optimizer={optimizer}"]
     job = make_job(config, *one_step, "train.table_learning_rate=0.5", "train.warmup_steps=4")
-    train(job)
-    moved = max(rows.abs().max().item() for rows in job.folder.read_shards().values())
+    moved = max(rows.abs().max().item() for rows in table_blocks(train(job)))
     assert moved == pytest.approx(0.1, abs=0.001)
 
 
@@ -174,11 +149,4 @@ def test_weights_decide_what_is_learnt(tmp_path):
 def test_a_diverging_run_stops_with_advice(config):
     job = make_job(config, "train.learning_rate=1e30", "train.table_learning_rate=1e30")
     with pytest.raises(RunError, match=r"diverged.*by step 10\. Lower train.learning_rate"):
-        train(job, 2)
-
-
-def test_tables_that_fit_nowhere_are_refused_on_every_worker(tmp_path):
-    features = {"user_id": {"kind": "id", "encoding": "hash", "size": 2_000_000_000}}
-    job = make_job(click_config(tmp_path, features=features), "model.embedding_dim=4000")
-    with pytest.raises(InputError, match="doesn't fit 2 worker"):
         train(job, 2)

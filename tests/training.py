@@ -1,45 +1,93 @@
 """Runs the training loop on plain processes, and brings back what it did."""
 
+import tempfile
+from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow.parquet as pq
 import torch
 import torch.distributed as dist
 from process_group import on_ranks
 
 from crossfuse.pipeline.metrics import sigmoid
-from crossfuse.pipeline.train import sharding
+from crossfuse.pipeline.serve.blueprint import Blueprint
+from crossfuse.pipeline.serve.predictor import Predictor
+from crossfuse.pipeline.train import checkpoint
+from crossfuse.pipeline.train.events import Started
 from crossfuse.pipeline.train.learner import Learner
 from crossfuse.pipeline.train.loop import evaluation_reader, run_training
+from crossfuse.pipeline.train.record import StoredRun
 
 
 class Trained(NamedTuple):
+    """`step_weights` has the weight of each row that was trained on, by step."""
+
+    job: object
     events: list
     scores: np.ndarray
-    step_weights: list
+    step_weights: dict
 
     @property
     def outcome(self):
         return self.events[-1]
 
+    @property
+    def started(self):
+        return next(event for event in self.events if isinstance(event, Started))
 
-def train_rank(job, row_wise, device_type):
-    if row_wise:
-        sharding.MIN_ROWS_PER_SHARD = 0
-        sharding.TableSharder.sharding_types = lambda *_: ["row_wise"]
+    def export(self):
+        folder = Path(tempfile.mkdtemp(dir=Path(str(self.job.folder.root))))
+        stored = StoredRun.open(str(self.job.folder.root))
+        for name, contents in stored.model_files(self.outcome.checkpoint):
+            (folder / name).write_bytes(contents)
+        return folder
+
+    def stored_scores(self, split="test"):
+        rows = pq.read_table(getattr(self.job.config.data, split)[0]).combine_chunks()
+        return sigmoid(Predictor(self.export()).logits(rows.to_batches()[0]))
+
+
+class StoppedError(Exception):
+    pass
+
+
+def train_rank(job, device_type, stop_before, set_up):
+    # So that these small tables span several files, as large ones do.
+    checkpoint.FILE_BYTES = 4000
+    if set_up:
+        set_up()
     device = torch.device("cpu") if device_type == "cpu" else torch.device("cuda", dist.get_rank())
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    events, weights, step = [], [], Learner.step
-    Learner.step = lambda *call: weights.extend(call[1].weights.tolist()) or step(*call)
-    learner = run_training(job, device, events.append)
-    reader = evaluation_reader(job.test or job.valid, job.folder.read_blueprint().encoders)
+    events, weights, step = [], {}, Learner.step
+
+    def watched_step(learner, batch, number, rate_factor):
+        if number == stop_before:
+            raise StoppedError
+        weights[number] = batch.weights.tolist()
+        return step(learner, batch, number, rate_factor)
+
+    Learner.step = watched_step
+    try:
+        learner = run_training(job, device, events.append)
+    except StoppedError:
+        return events, [], weights
+    reader = evaluation_reader(job.test or job.valid, Blueprint.read(job.folder.blueprint).encoders)
     logits = torch.cat([learner.logits(batch) for batch in reader.batches()])
     return events, sigmoid(logits.numpy()), weights
 
 
-def train(job, workers=1, row_wise=False, device="cpu"):
+def train(job, workers=1, device="cpu", stop_before=None, set_up=None):
+    """Trains to the end, or leaves off before a step as a crash would."""
     backend = "gloo" if device == "cpu" else "nccl"
-    ranks = on_ranks(workers, train_rank, job, row_wise, device, backend=backend)
+    ranks = on_ranks(workers, train_rank, job, device, stop_before, set_up, backend=backend)
     events, scores, weights = zip(*ranks, strict=True)
-    return Trained(events[0], np.concatenate(scores), [w for rank in weights for w in rank])
+    by_step = {step: [w for rank in weights for w in rank[step]] for step in weights[0]}
+    return Trained(job, events[0], np.concatenate(scores), by_step)
+
+
+def resharded(job, sharding):
+    cluster = job.config.cluster.model_copy(update={"sharding": sharding})
+    return replace(job, config=job.config.model_copy(update={"cluster": cluster}))

@@ -18,8 +18,8 @@ class Batch:
     They look nothing up, and their outputs are cut off before the towers.
     """
 
-    ids: Tensor  # table rows, table by table
-    lengths: Tensor  # [tables, padded rows]
+    ids: Tensor  # table rows, field by field
+    lengths: Tensor  # [fields, padded rows]
     numbers: Tensor  # [rows, numbers, 2]: the value or 0, and whether it is null
     labels: Tensor  # [rows], or empty when scoring
     weights: Tensor  # likewise
@@ -30,7 +30,7 @@ class Batch:
 
     @property
     def bag_sizes(self) -> Tensor:
-        """[rows, tables]"""
+        """[rows, fields]"""
         return self.lengths[:, : self.rows].T
 
     def to(self, device: torch.device) -> "Batch":
@@ -45,10 +45,10 @@ def make_batch(encoded: pa.RecordBatch | None, shape: RowShape, padded_rows: int
     numbers = np.zeros((rows, shape.numbers, 2), np.float32)
     labels = weights = np.empty(0, np.float32)
     if encoded is not None:
-        for table, column in enumerate(encoded.columns[: shape.lookups]):
+        for field, column in enumerate(encoded.columns[: shape.lookups]):
             is_list = pa.types.is_large_list(column.type)
             ids.append((column.flatten() if is_list else column).to_numpy())
-            lengths[table, :rows] = np.diff(column.offsets.to_numpy()) if is_list else 1
+            lengths[field, :rows] = np.diff(column.offsets.to_numpy()) if is_list else 1
         for place in range(shape.numbers):
             values = encoded.column(shape.lookups + place).to_numpy()
             numbers[:, place, 0] = np.nan_to_num(values)

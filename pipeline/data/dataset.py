@@ -6,7 +6,6 @@ import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
 import pyarrow as pa
 from fsspec.implementations.arrow import ArrowFSWrapper
@@ -14,6 +13,8 @@ from pyarrow import fs
 
 from crossfuse.pipeline.data.parquet_file import DataFile, read_footer
 from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.files import in_ray_job
+from crossfuse.pipeline.storage import absolute, is_remote, locate, s3_errors
 
 Location = str | os.PathLike[str]
 
@@ -59,41 +60,36 @@ def open_dataset(locations: Location | Sequence[Location]) -> Dataset:
     if isinstance(locations, str | os.PathLike):
         locations = [locations]
     names = [os.fspath(location) for location in locations]
-    found: dict[str, tuple[fs.FileSystem, fs.FileInfo]] = {}
+    found: dict[str, str] = {}
     for name in names:
         try:
-            filesystem, infos = _find_files(name)
+            with s3_errors(name):
+                paths = _find_files(name)
         except (OSError, pa.ArrowException) as error:
             raise InputError(f"{name} can't be listed: {error}") from None
-        local = isinstance(filesystem, fs.LocalFileSystem)
-        for info in infos:
-            found.setdefault(
-                os.path.realpath(info.path) if local else info.path, (filesystem, info)
-            )
+        for path in paths:
+            found.setdefault(path if is_remote(path) else os.path.realpath(path), path)
     with ThreadPoolExecutor(16) as pool:
-        files = list(pool.map(lambda entry: read_footer(*entry), found.values()))
+        files = list(pool.map(read_footer, found.values()))
     dataset = Dataset(", ".join(names), tuple(file for file in files if any(file.group_rows)))
     if not dataset.files:
         raise InputError(f"{dataset.name} holds no rows. Point at Parquet files that have some.")
     return dataset
 
 
-def local_path(location: str) -> str:
-    """Absolute, but with links kept: their names may hold partition values."""
-    return os.path.normpath(Path(location).expanduser().absolute())
-
-
-def _find_files(location: str) -> tuple[fs.FileSystem, list[fs.FileInfo]]:
-    if "://" in location:
-        filesystem, path = fs.FileSystem.from_uri(location)
-    else:
-        filesystem, path = fs.LocalFileSystem(), local_path(location)
+def _find_files(location: str) -> list[str]:
+    filesystem, path = locate(absolute(location))
     roots = [filesystem.get_file_info(path)]
     if roots[0].type == fs.FileType.NotFound:
         fixed, *wild = re.split(r"/(?=[^/]*[*?\[])", path, maxsplit=1)
         matches = ArrowFSWrapper(filesystem).glob(path) if wild else []
         roots = filesystem.get_file_info(
             [match for match in matches if not _is_hidden(match.removeprefix(fixed))]
+        )
+    if not roots and in_ray_job() and not is_remote(location):
+        raise InputError(
+            f"{location}: the cluster has no such file or folder. It can't see the machine that "
+            "submitted the job: put the data on S3, or on a disk that every node mounts."
         )
     if not roots:
         raise InputError(f"{location}: no such file or folder. Check the path.")
@@ -105,7 +101,7 @@ def _find_files(location: str) -> tuple[fs.FileSystem, list[fs.FileInfo]]:
                 files.append(info)
     if not files:
         raise InputError(f"{location} holds no Parquet files. Check the path.")
-    return filesystem, sorted(files, key=lambda info: info.path)
+    return sorted("s3://" * is_remote(location) + info.path for info in files)
 
 
 def _is_hidden(relative_path: str) -> bool:

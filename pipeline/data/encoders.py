@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -90,6 +91,20 @@ class HashEncoder(IdEncoder):
 
 
 @dataclass(frozen=True, eq=False)
+class SharedEncoder(IdEncoder):
+    """Looks ids up in another column's table. That column's frequencies count both."""
+
+    owner: IdEncoder
+
+    @property
+    def table_rows(self) -> int:
+        return self.owner.table_rows
+
+    def rows_of(self, keys: Keys) -> NDArray[np.int64]:
+        return self.owner.rows_of(keys)
+
+
+@dataclass(frozen=True, eq=False)
 class BinsEncoder(TableEncoder):
     """A row for each common value, then a row for each quantile bin of the other values."""
 
@@ -130,7 +145,7 @@ Encoder = TableEncoder | ScaledEncoder
 
 @dataclass(frozen=True)
 class Encoders:
-    tables: tuple[TableEncoder, ...]
+    lookups: tuple[TableEncoder, ...]
     scaled: tuple[ScaledEncoder, ...]
 
     @classmethod
@@ -142,18 +157,28 @@ class Encoders:
 
     @property
     def all(self) -> tuple[Encoder, ...]:
-        return (*self.tables, *self.scaled)
+        return (*self.lookups, *self.scaled)
+
+    @cached_property
+    def tables(self) -> tuple[TableEncoder, ...]:
+        """The lookups that have a table of their own."""
+        return tuple(encoder for encoder in self.lookups if not isinstance(encoder, SharedEncoder))
+
+    @cached_property
+    def table_of_field(self) -> list[int]:
+        """For each of the lookups, its table's place in `tables`."""
+        return [self.tables.index(getattr(encoder, "owner", encoder)) for encoder in self.lookups]
 
     @property
     def shape(self) -> RowShape:
-        return RowShape(lookups=len(self.tables), numbers=len(self.scaled))
+        return RowShape(lookups=len(self.lookups), numbers=len(self.scaled))
 
     @property
     def roles(self) -> dict[str, Role]:
         return {encoder.column: encoder.kind for encoder in self.all}
 
     def encode(self, raw: pa.RecordBatch | Mapping[str, pa.Array]) -> pa.RecordBatch:
-        """A column for each encoder, named by its place: the tables first, then the numbers."""
+        """A column for each encoder, named by its place: the lookups first, then the numbers."""
         return pa.record_batch(
             {str(n): encoder.encode(raw[encoder.column]) for n, encoder in enumerate(self.all)}
         )

@@ -1,16 +1,18 @@
 """Fits the encoders in one pass, in memory that doesn't grow with the number of rows."""
 
 import logging
+import sys
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import repeat
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from crossfuse.pipeline.config import FeatureConfig
+from crossfuse.pipeline.config import MAX_TABLE_ROWS, FeatureConfig
 from crossfuse.pipeline.data.encoders import (
     NULL_ROW,
     RESERVED_ROWS,
@@ -19,6 +21,7 @@ from crossfuse.pipeline.data.encoders import (
     Encoders,
     HashEncoder,
     ScaledEncoder,
+    SharedEncoder,
     TableEncoder,
     VocabularyEncoder,
     as_floats,
@@ -28,6 +31,7 @@ from crossfuse.pipeline.data.encoders import (
 )
 from crossfuse.pipeline.data.ids import Keys, distinct_ids, id_keys
 from crossfuse.pipeline.data.split import Part, Split
+from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.tally import Tally
 
 NUMBER_SAMPLE_ROWS = 1 << 18
@@ -40,17 +44,36 @@ log = logging.getLogger(__name__)
 
 
 def fit_encoders(split: Split, features: Mapping[str, FeatureConfig], max_rows: int) -> Encoders:
-    parts = _spread_over(split, max_rows)
+    fitters = [
+        _FITTERS[feature.encoding](column, feature)
+        for column, feature in features.items()
+        if feature.table is None
+    ]
+    for fitter in fitters:
+        fitter.kinds |= {c: f.kind for c, f in features.items() if f.table == fitter.column}
+    # An exact encoding must meet every id, so it reads all of the rows.
+    exact = [f for f in fitters if f.feature.encoding == "exact" and split.rows > max_rows]
+    fitted = _fit(split, [fitter for fitter in fitters if fitter not in exact], max_rows)
+    fitted |= _fit(split, exact, split.rows)
+    for column, feature in features.items():
+        if feature.table is not None:
+            unused = np.empty(0, np.float32)
+            fitted[column] = SharedEncoder(column, feature.kind, unused, fitted[feature.table])
+    return Encoders.of([fitted[column] for column in features])
+
+
+def _fit(split: Split, fitters: "list[_Fitter]", max_rows: int) -> dict[str, Any]:
+    parts = _spread_over(split, max_rows) if fitters else []
     rows = sum(part.rows for part in parts)
-    fitters = [_FITTERS[feature.encoding](column, feature) for column, feature in features.items()]
+    columns = [column for fitter in fitters for column in fitter.kinds]
     random = np.random.default_rng(0)
     with ThreadPoolExecutor(min(pa.cpu_count(), 8)) as pool:
         for part in parts:
             with part.file.named_in_errors():
-                for chunk in split.read(part, list(features)):
+                for chunk in split.read(part, columns):
                     sampled = random.random(len(chunk)) < NUMBER_SAMPLE_ROWS / rows
                     list(pool.map(_feed, fitters, repeat(chunk), repeat(sampled)))
-    return Encoders.of([fitter.finish(rows) for fitter in fitters])
+    return {fitter.column: fitter.finish(rows) for fitter in fitters}
 
 
 def _spread_over(split: Split, max_rows: int) -> list[Part]:
@@ -66,8 +89,10 @@ class _Fitter:
     def __init__(self, column: str, feature: FeatureConfig) -> None:
         self.column = column
         self.feature = feature
+        # Every column that uses this one's table.
+        self.kinds = {column: feature.kind}
 
-    def add(self, values: pa.Array, sampled: NDArray[np.bool_]) -> None:
+    def add(self, column: str, values: pa.Array, sampled: NDArray[np.bool_]) -> None:
         raise NotImplementedError
 
     def finish(self, rows: int) -> TableEncoder | ScaledEncoder:
@@ -75,7 +100,8 @@ class _Fitter:
 
 
 def _feed(fitter: _Fitter, chunk: pa.RecordBatch, sampled: NDArray[np.bool_]) -> None:
-    fitter.add(chunk[fitter.column], sampled)
+    for column in fitter.kinds:
+        fitter.add(column, chunk[column], sampled)
 
 
 class CommonestIds(Tally):
@@ -101,15 +127,16 @@ class _VocabularyFitter(_Fitter):
     def __init__(self, column: str, feature: FeatureConfig) -> None:
         super().__init__(column, feature)
         # Spare room gives an id time to show that it is common before it is forgotten.
-        self.tally = CommonestIds(capacity=max(2 * feature.size, 1 << 16))
+        capacity = max(2 * feature.size, 1 << 16)
+        self.tally = CommonestIds(sys.maxsize if feature.encoding == "exact" else capacity)
         self.nulls = 0
         self.lookups = 0
 
-    def add(self, values: pa.Array, sampled: NDArray[np.bool_]) -> None:
-        if self.feature.kind == "ids":
+    def add(self, column: str, values: pa.Array, sampled: NDArray[np.bool_]) -> None:
+        if self.kinds[column] == "ids":
             values, lengths = list_items(values)
             self.nulls += int((lengths == 0).sum())
-        ids, places = distinct_ids(self.column, values)
+        ids, places = distinct_ids(column, values)
         counts = np.bincount(places, minlength=len(ids)).astype(float)
         valid = ids.is_valid().to_numpy(zero_copy_only=False)
         self.nulls += int(counts[~valid].sum())
@@ -120,7 +147,13 @@ class _VocabularyFitter(_Fitter):
         keys, (counts,) = self.tally.totals()
         common = counts >= self.feature.min_count
         keys, counts = keys[common], counts[common]
-        room = self.feature.size - RESERVED_ROWS
+        is_exact = self.feature.encoding == "exact"
+        room = (MAX_TABLE_ROWS if is_exact else self.feature.size) - RESERVED_ROWS
+        if len(keys) > room and is_exact:
+            raise InputError(
+                f"Column {self.column!r} has {len(keys):,} ids, and a table has {room:,} rows at "
+                f"most. Raise features.{self.column}.min_count, or hash it."
+            )
         if len(keys) > room:
             log.warning(
                 f"Column {self.column!r} has more ids than its table's {self.feature.size:,} rows, "
@@ -139,9 +172,9 @@ class _HashFitter(_Fitter):
         self.encoder = HashEncoder(column, feature.kind, np.empty(0, np.float32), feature.size)
         self.lookups = np.zeros(min(feature.size, HASH_FREQUENCIES), np.int64)
 
-    def add(self, values: pa.Array, sampled: NDArray[np.bool_]) -> None:
-        rows = self.encoder.encode(values)
-        rows = rows.flatten() if self.feature.kind == "ids" else rows
+    def add(self, column: str, values: pa.Array, sampled: NDArray[np.bool_]) -> None:
+        rows = replace(self.encoder, column=column, kind=self.kinds[column]).encode(values)
+        rows = rows.flatten() if self.kinds[column] == "ids" else rows
         np.add.at(self.lookups, rows.to_numpy() % len(self.lookups), 1)
 
     def finish(self, rows: int) -> HashEncoder:
@@ -153,7 +186,7 @@ class _NumberFitter(_Fitter):
         super().__init__(column, feature)
         self.sample: list[NDArray[np.float64]] = []
 
-    def add(self, values: pa.Array, sampled: NDArray[np.bool_]) -> None:
+    def add(self, column: str, values: pa.Array, sampled: NDArray[np.bool_]) -> None:
         self.sample.append(as_floats(self.column, values)[sampled])
 
     def finish(self, rows: int) -> BinsEncoder | ScaledEncoder:
@@ -184,6 +217,7 @@ def fit_bins(column: str, sample: NDArray[np.float64], bins: int) -> BinsEncoder
 
 _FITTERS: dict[str, type[_Fitter]] = {
     "vocabulary": _VocabularyFitter,
+    "exact": _VocabularyFitter,
     "hash": _HashFitter,
     "bins": _NumberFitter,
     "log": _NumberFitter,

@@ -9,18 +9,20 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyarrow import fs
 
 from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.storage import is_remote, locate, s3_errors
 
 CHUNK_ROWS = 16_384
 READ_BUFFER_BYTES = 1 << 16
+# Each read from a bucket is a request. A row group up to this size is fetched in a few.
+REMOTE_GROUP_BYTES = 64 << 20
+REMOTE_BUFFER_BYTES = 1 << 20
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 @dataclass(frozen=True, eq=False)
 class DataFile:
-    filesystem: fs.FileSystem
     path: str
     schema: pa.Schema
     partitions: dict[str, str | None]
@@ -40,9 +42,14 @@ class DataFile:
     def read(self, group: int, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         """Streams a row group, holding about a page of each column however large the group is."""
         stored = [name for name in dict.fromkeys(columns) if name not in self.partitions]
-        with _readable(self.path), self.filesystem.open_input_file(self.path) as source:
+        with _open(self.path) as source:
+            metadata, remote = _metadata(self), is_remote(self.path)
             reader = pq.ParquetFile(
-                source, metadata=_metadata(self), buffer_size=READ_BUFFER_BYTES, pre_buffer=False
+                source,
+                metadata=metadata,
+                buffer_size=REMOTE_BUFFER_BYTES if remote else READ_BUFFER_BYTES,
+                pre_buffer=remote
+                and metadata.row_group(group).total_byte_size < REMOTE_GROUP_BYTES,
             )
             rows = 0
             for chunk in reader.iter_batches(CHUNK_ROWS, [group], stored, use_threads=False):
@@ -64,19 +71,18 @@ class DataFile:
             raise InputError(f"{self.path}: {error}") from None
 
 
-def read_footer(filesystem: fs.FileSystem, info: fs.FileInfo) -> DataFile:
-    with _readable(info.path), filesystem.open_input_file(info.path) as source:
+def read_footer(path: str) -> DataFile:
+    with _open(path) as source:
         reader = pq.ParquetFile(source)
         metadata = reader.metadata
-        pairs = (folder.partition("=") for folder in info.path.split("/")[:-1])
+        pairs = (folder.partition("=") for folder in path.split("/")[:-1])
         partitions = {
             unquote(key): None if value == HIVE_NULL else unquote(value)
             for key, equals, value in pairs
             if key and equals and unquote(key) not in reader.schema_arrow.names
         }
         return DataFile(
-            filesystem,
-            info.path,
+            path,
             _shared(reader.schema_arrow.remove_metadata()),
             partitions,
             tuple(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)),
@@ -92,7 +98,7 @@ def _shared(schema: pa.Schema) -> pa.Schema:
 
 @lru_cache(maxsize=32)
 def _metadata(file: DataFile) -> pq.FileMetaData:
-    with file.filesystem.open_input_file(file.path) as source:
+    with _open(file.path) as source:
         metadata = pq.read_metadata(source)
         if _digest(source, metadata) != file.footer_digest:
             raise InputError(f"{file.path} changed during the job. Run again once it is written.")
@@ -105,9 +111,12 @@ def _digest(source: pa.NativeFile, metadata: pq.FileMetaData) -> str:
 
 
 @contextmanager
-def _readable(path: str) -> Iterator[None]:
+def _open(path: str) -> Iterator[pa.NativeFile]:
     try:
-        yield
+        with s3_errors(path):
+            filesystem, inner_path = locate(path)
+            with filesystem.open_input_file(inner_path) as source:
+                yield source
     except (FileNotFoundError, PermissionError) as error:
         raise InputError(f"{path} can't be opened: {error}") from None
     except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:

@@ -23,8 +23,9 @@ SAMPLE_ROWS = 200_000
 MAX_VOCABULARY = 1 << 21
 MAX_HASHED = 1 << 22
 _ID_NAME = re.compile(r"(^|[^a-zA-Z])(?i:id|uid|uuid|key|code|zip|sku)$|[a-z](Id|ID)$")
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 _DATE_TEXT = r"^\d{4}-\d\d-\d\d([T ]\d\d:.*)?$"
-_TIME_NOTE = "a time; name it as data.time to validate on the latest rows"
+_TIME_NOTE = "a time, which can serve only as data.time"
 
 Entry = dict[str, str | int]
 
@@ -43,7 +44,9 @@ def profile_columns(dataset: Dataset, target: Target, ignore: Sequence[str]) -> 
         if column not in dataset.columns:
             hint = did_you_mean(column, dataset.columns)
             raise InputError(f"{dataset.name} has no column {column!r}.{hint}")
-    columns = [name for name in dataset.columns if name not in (*target.roles, *ignore)]
+    # pandas stores a shuffled frame's index, which gives away how the rows were once sorted.
+    indexes = [name for name in dataset.columns if _PANDAS_INDEX.fullmatch(name)]
+    columns = [name for name in dataset.columns if name not in (*target.roles, *ignore, *indexes)]
     families = {column: column_families(dataset, column) for column in columns}
     usable = [c for c in columns if not any(f.endswith("other") for f in families[c])]
     sample = list(_sample(dataset, [target.label, *usable]))
@@ -55,6 +58,7 @@ def profile_columns(dataset: Dataset, target: Target, ignore: Sequence[str]) -> 
         else ColumnProfile(column, None, "of a type that can't be a feature")
         for column in columns
     ]
+    profiles += [ColumnProfile(name, None, "pandas' row numbers") for name in indexes]
     if not any(profile.feature for profile in profiles):
         reasons = "".join(f"; {profile.column!r} is {profile.note}" for profile in profiles[:5])
         raise InputError(f"{dataset.name} has no column to learn from{reasons}. Add some.")

@@ -13,6 +13,7 @@ Role = Literal["id", "ids", "number", "label", "weight", "time"]
 
 # For each role: what it needs, and the sets of type families that may stand together.
 _NUMERIC = {"integer", "float", "boolean"}
+_LEAVE_OUT = "leave it out (`init --ignore`, or take it from the config's features)"
 _ID_FAMILIES = [_NUMERIC, {"integer", "float", "text"}, {"date", "text"}]
 _ROLES: dict[Role, tuple[str, list[set[str]]]] = {
     "id": ("strings or whole numbers", _ID_FAMILIES),
@@ -68,7 +69,7 @@ def column_families(dataset: Dataset, column: str) -> dict[str, DataFile]:
         count = file.schema.names.count(column)
         if count == 0:
             hint = did_you_mean(column, file.columns) or _listing(file)
-            fix = " Add it to this file, or leave it out." if column in dataset.columns else hint
+            fix = f" Add it to this file, or {_LEAVE_OUT}." if column in dataset.columns else hint
             raise InputError(f"{file.path} has no column {column!r}.{fix}")
         if count > 1:
             raise InputError(f"{file.path} has {count} columns called {column!r}. Rename them.")
@@ -79,6 +80,11 @@ def column_families(dataset: Dataset, column: str) -> dict[str, DataFile]:
 
 
 def check_columns(dataset: Dataset, roles: Mapping[str, Role]) -> None:
+    if len(missing := [column for column in roles if column not in dataset.columns]) > 1:
+        names = ", ".join(map(repr, missing))
+        raise InputError(
+            f"{dataset.name} has none of the columns {names}. Add them.{_listing(dataset.files[0])}"
+        )
     for column, role in roles.items():
         families = column_families(dataset, column)
         if not any(families.keys() <= together for together in _ROLES[role][1]):
@@ -105,7 +111,7 @@ def type_change_error(column: str, families: Mapping[str, DataFile]) -> InputErr
     where = " but ".join(
         f"{file.schema.field(column).type} in {file.path}" for file in families.values()
     )
-    return InputError(f"Column {column!r} is {where}. Write it with one type, or leave it out.")
+    return InputError(f"Column {column!r} is {where}. Write it with one type, or {_LEAVE_OUT}.")
 
 
 def _listing(file: DataFile) -> str:

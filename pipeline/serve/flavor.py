@@ -21,7 +21,9 @@ class FrameScorer:
         for column, role in self._predictor.encoders.roles.items():
             if column not in frame:
                 hint = did_you_mean(column, map(str, frame.columns))
-                raise InputError(f"The rows have no column {column!r}; it may be null.{hint}")
+                raise InputError(
+                    f"The rows have no column {column!r}. Add it, if only as nulls.{hint}"
+                )
             columns[column] = _to_arrow(column, frame[column])
             check_type(column, columns[column].type, role)
         scores = sigmoid(self._predictor.logits(columns))

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import safetensors.torch
 import torch
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 from torch import Tensor
-from torch.nn import functional as F
 
 from crossfuse.models.network import Network, table_width
 from crossfuse.pipeline.data.batch import Batch, make_batch
@@ -18,17 +18,20 @@ from crossfuse.pipeline.data.parquet_file import DataFile
 from crossfuse.pipeline.data.reader import prefetch
 from crossfuse.pipeline.data.schema import check_columns
 from crossfuse.pipeline.errors import InputError
-from crossfuse.pipeline.serve.folder import ModelFolder
+from crossfuse.pipeline.serve.blocks import TOWERS_FILE, stored_width
+from crossfuse.pipeline.serve.blueprint import Blueprint
+from crossfuse.pipeline.serve.table import StoredTable, map_blocks
+from crossfuse.pipeline.serve.unseen import UnseenIds
+from crossfuse.pipeline.storage import Folder
 
 BATCH_ROWS = 4096
 
 
 class Predictor:
     def __init__(self, path: Path) -> None:
-        folder = ModelFolder(path)
         try:
-            blueprint = folder.read_blueprint()
-            towers, shards = folder.read_towers(), folder.read_shards()
+            blueprint = Blueprint.read(Folder(str(path.absolute())))
+            towers, blocks = safetensors.torch.load_file(path / TOWERS_FILE), map_blocks(path)
         except InputError:
             raise
         except (OSError, ValueError, KeyError, SafetensorError) as error:
@@ -39,11 +42,12 @@ class Predictor:
             self._network = Network(self.encoders.shape, blueprint.options).eval()
         self._network.load_state_dict(towers)
 
-        self._tables: list[dict[int, Tensor]] = [{} for _ in self.encoders.tables]
-        for (table, first_row), rows in shards.items():
-            self._tables[table][first_row] = rows
-        for encoder, table_shards in zip(self.encoders.tables, self._tables, strict=True):
-            if sum(map(len, table_shards.values())) != encoder.table_rows:
+        self._tables = [
+            StoredTable({block: values for block, values in blocks.items() if block.table == table})
+            for table in range(len(self.encoders.tables))
+        ]
+        for encoder, stored in zip(self.encoders.tables, self._tables, strict=True):
+            if stored.values != encoder.table_rows * stored_width(self._width):
                 raise InputError(
                     f"{path} lacks rows of the table for {encoder.column!r}. Copy it again, "
                     "with every tables-*.safetensors file."
@@ -64,10 +68,14 @@ class Predictor:
                     for raw in file.read(group, [*self.encoders.roles, *extra_columns]):
                         yield file, raw, self.encoders.encode(raw)
 
-        return (
-            (file, raw, self._encoded_logits(encoded))
-            for file, raw, encoded in prefetch(read(), depth=2)
-        )
+        def score() -> Iterator[tuple[DataFile, pa.RecordBatch, NDArray[np.float32]]]:
+            unseen = UnseenIds(self.encoders)
+            for file, raw, encoded in prefetch(read(), depth=2):
+                unseen.count(encoded)
+                yield file, raw, self._encoded_logits(encoded)
+            unseen.warn()
+
+        return score()
 
     @torch.inference_mode()
     def _encoded_logits(self, encoded: pa.RecordBatch) -> NDArray[np.float32]:
@@ -80,16 +88,9 @@ class Predictor:
         return logits
 
     def _look_up(self, batch: Batch) -> Tensor:
-        sums = torch.zeros(batch.rows, len(self._tables), self._width)
-        ids_by_table = batch.ids.split(batch.lengths.sum(1).tolist())
-        starts = batch.lengths.cumsum(1, dtype=torch.int32) - batch.lengths
-        for table, shards in enumerate(self._tables):
-            for first_row, rows in shards.items():
-                ids = ids_by_table[table] - first_row
-                # An id that is in another shard reads this one's nearest row, weighted by zero.
-                nearest = ids.clamp(0, len(rows) - 1)
-                weights = (nearest == ids).float()
-                sums[:, table] += F.embedding_bag(
-                    nearest, rows, starts[table], mode="sum", per_sample_weights=weights
-                )[:, : self._width]
-        return sums
+        sums = torch.zeros(len(batch.lengths), batch.rows, self._width)
+        ids = batch.ids.split(batch.lengths.sum(1).tolist())
+        for field, table in enumerate(self.encoders.table_of_field):
+            rows = self._tables[table].rows(ids[field])[:, : self._width]
+            sums[field].index_add_(0, torch.repeat_interleave(batch.lengths[field].long()), rows)
+        return sums.transpose(0, 1)

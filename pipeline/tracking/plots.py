@@ -1,11 +1,12 @@
 """The plots that a run stores. They use no pyplot, so they need no display and no global state."""
 
+import io
 from collections.abc import Mapping
 
 from matplotlib.figure import Figure
 
 from crossfuse.pipeline.metrics import Curve
-from crossfuse.pipeline.train.job import Evaluation
+from crossfuse.pipeline.train.events import Evaluation
 
 
 def roc_plot(evaluations: Mapping[str, Evaluation]) -> Figure:
@@ -36,3 +37,9 @@ def _against_diagonal(
     axes.set(title=title, xlabel=x_label, ylabel=y_label)
     axes.legend(loc="lower right")
     return figure
+
+
+def as_png(figure: Figure) -> bytes:
+    png = io.BytesIO()
+    figure.savefig(png, format="png")
+    return png.getvalue()

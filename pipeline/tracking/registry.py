@@ -3,22 +3,23 @@
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
-from urllib.parse import urlparse
-from urllib.request import url2pathname
+from typing import TYPE_CHECKING, Any
 
 import crossfuse
 from crossfuse.pipeline.errors import InputError
-from crossfuse.pipeline.serve.folder import MANIFEST, ModelFolder
+from crossfuse.pipeline.serve.blueprint import MANIFEST
 from crossfuse.pipeline.serve.predictor import Predictor
+from crossfuse.pipeline.storage import absolute, is_remote
+from crossfuse.pipeline.tracking import artifacts
 from crossfuse.pipeline.tracking.store import connect, mlflow_errors, require_embedded_store
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.entities import RunInfo
     from mlflow.models import ModelSignature
 
 ARTIFACT = "model"
@@ -26,34 +27,54 @@ SERVING_PACKAGES = ("torch", "numpy", "pandas", "pyarrow", "pydantic", "safetens
 _NOT_FOUND = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
 
 
-def register(client: "MlflowClient", run_id: str, name: str, folder: ModelFolder) -> str:
-    """Stores the model in the run, and gives the URI of its new version."""
-    import mlflow.pyfunc
+def register(
+    client: "MlflowClient",
+    run: "RunInfo",
+    config: dict[str, Any],
+    files: Iterable[tuple[str, bytes]],
+) -> str:
+    """Stores a model's files in the run, and gives the URI of its version. Safe to repeat."""
     from mlflow.exceptions import MlflowException
 
-    blueprint = folder.read_blueprint()
-    with tempfile.TemporaryDirectory(dir=folder.path.parent) as scratch, warnings.catch_warnings():
-        # An example would put a user's row in the registry.
-        warnings.filterwarnings("ignore", ".*An input example was not provided")
-        packaged = Path(scratch, ARTIFACT)
-        mlflow.pyfunc.save_model(
-            str(packaged),
-            loader_module="crossfuse.pipeline.serve.flavor",
-            data_path=str(folder.path),
-            code_paths=[str(_copy_code(Path(scratch, "crossfuse")))],
-            signature=_signature(list(blueprint.encoders.roles)),
-            # Without the local part of a version such as 2.13.0+cpu, which PyPI doesn't have.
-            pip_requirements=[f"{p}=={version(p).partition('+')[0]}" for p in SERVING_PACKAGES],
-        )
-        client.log_artifacts(run_id, str(packaged), ARTIFACT)
+    name = config["name"]
+    for found in client.search_model_versions(f"run_id = '{run.run_id}'"):
+        if found.name == name:
+            return f"models:/{name}/{found.version}"
+    for path, contents in _packaging(list(config["features"])):
+        artifacts.put(client, run, f"{ARTIFACT}/{path}", contents)
+    for path, contents in files:
+        artifacts.put(client, run, f"{ARTIFACT}/data/{ARTIFACT}/{path}", contents)
     try:
         client.create_registered_model(name)
     except MlflowException as error:
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
-    source = f"{client.get_run(run_id).info.artifact_uri}/{ARTIFACT}"
-    tags = {"model.type": blueprint.options.type}
-    return f"models:/{name}/{client.create_model_version(name, source, run_id, tags).version}"
+    source, tags = f"{run.artifact_uri}/{ARTIFACT}", {"model.type": config["model"]["type"]}
+    return f"models:/{name}/{client.create_model_version(name, source, run.run_id, tags).version}"
+
+
+def _packaging(columns: list[str]) -> Iterator[tuple[str, bytes]]:
+    """What MLflow needs around the model's own files, which may not fit the driver's disk."""
+    import mlflow.pyfunc
+
+    with tempfile.TemporaryDirectory() as scratch:
+        packaged, no_weights = Path(scratch, "packaged"), Path(scratch, ARTIFACT)
+        no_weights.mkdir()
+        with warnings.catch_warnings():
+            # An example would put a user's row in the registry.
+            warnings.filterwarnings("ignore", ".*An input example was not provided")
+            mlflow.pyfunc.save_model(
+                str(packaged),
+                loader_module="crossfuse.pipeline.serve.flavor",
+                data_path=str(no_weights),
+                code_paths=[str(_copy_code(Path(scratch, "crossfuse")))],
+                signature=_signature(columns),
+                # Without the local part of a version such as 2.13.0+cpu, which PyPI doesn't have.
+                pip_requirements=[f"{p}=={version(p).partition('+')[0]}" for p in SERVING_PACKAGES],
+            )
+        for path in packaged.rglob("*"):
+            if path.is_file():
+                yield str(path.relative_to(packaged)), path.read_bytes()
 
 
 def _copy_code(package: Path) -> Path:
@@ -77,11 +98,15 @@ def _signature(columns: list[str]) -> "ModelSignature":
 @contextmanager
 def open_model(model: str | Path) -> Iterator[Predictor]:
     """Opens a `models:/` or `runs:/` URI, or a folder that holds a model."""
-    if not str(model).startswith(("models:/", "runs:/")):
-        yield Predictor(_model_folder(Path(model).expanduser(), str(model)))
-        return
+    name = str(model)
     with tempfile.TemporaryDirectory() as scratch:
-        yield Predictor(_model_folder(_download(str(model), scratch), str(model)))
+        if name.startswith(("models:/", "runs:/")):
+            path = _download(name, Path(scratch))
+        elif is_remote(name):
+            path = artifacts.fetch(absolute(name), Path(scratch))
+        else:
+            path = Path(absolute(name))
+        yield Predictor(_model_folder(path, name))
 
 
 def _model_folder(path: Path, name: str) -> Path:
@@ -93,12 +118,12 @@ def _model_folder(path: Path, name: str) -> Path:
     )
 
 
-def _download(uri: str, into: str) -> Path:
+def _download(uri: str, into: Path) -> Path:
     require_embedded_store(f"{uri} can't be found")
-    client = connect()
-    from mlflow.exceptions import MlflowException
-
     with mlflow_errors():
+        from mlflow.exceptions import MlflowException
+
+        client = connect()
         try:
             return _fetch(client, uri, into)
         except MlflowException as error:
@@ -113,9 +138,8 @@ def _download(uri: str, into: str) -> Path:
             ) from None
 
 
-def _fetch(client: "MlflowClient", uri: str, into: str) -> Path:
+def _fetch(client: "MlflowClient", uri: str, into: Path) -> Path:
     """Resolves the URI with our client: `download_artifacts` would ask MLflow's default store."""
-    from mlflow.artifacts import download_artifacts
     from mlflow.store.artifact.utils.models import get_model_name_and_version
 
     if uri.startswith("runs:/"):
@@ -126,6 +150,4 @@ def _fetch(client: "MlflowClient", uri: str, into: str) -> Path:
         if not number:
             raise InputError(f"{uri} names no version. Write {uri}/1, {uri}/latest or {uri}@ALIAS.")
         source = client.get_model_version_download_uri(name, number[0])
-    if source.startswith("file:"):
-        return Path(url2pathname(urlparse(source).path))
-    return Path(download_artifacts(source, dst_path=into, tracking_uri=client.tracking_uri))
+    return artifacts.fetch(source, into, client.tracking_uri)

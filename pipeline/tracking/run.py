@@ -1,144 +1,243 @@
-"""One MLflow run for one job."""
+"""One MLflow run for one job, however many drivers it takes. Logging never waits for MLflow."""
 
 import json
 import logging
 import platform
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 import yaml
 
 import crossfuse
-from crossfuse.pipeline.config import Config
+from crossfuse.pipeline.credentials import redacted
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.files import home
-from crossfuse.pipeline.tracking.store import connect, is_embedded, mlflow_errors
-from crossfuse.pipeline.train.job import EpochEnded, Event, Job, Outcome, Progress, Started
-from crossfuse.pipeline.train.prepare import CheckedData
+from crossfuse.pipeline.tracking import artifacts
+from crossfuse.pipeline.tracking.outbox import Outbox
+from crossfuse.pipeline.tracking.store import (
+    RUN_ANNOUNCEMENT,
+    connect,
+    describe,
+    is_embedded,
+    is_refusal,
+    mlflow_errors,
+    require_embedded_store,
+    run_link,
+)
+from crossfuse.pipeline.train.events import (
+    EpochEnded,
+    Event,
+    Incident,
+    Launched,
+    Outcome,
+    Progress,
+    Started,
+)
+from crossfuse.pipeline.train.record import StoredRun
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.entities import RunInfo
 
-# A request for each report would load the server, and draw the same curves.
-FLUSH_SECONDS = 3.0
-MAX_PARAMETER_LENGTH = 6000
+MAX_TEXT_LENGTH = 5000
+MAX_BATCH_METRICS = 1000
+KEY_TAG, FOLDER_TAG = "crossfuse.key", "crossfuse.folder"
+_TOTALS = (
+    "epochs",
+    "best_epoch",
+    "rows_trained",
+    "rows_per_second",
+    "checkpoint_seconds",
+    "peak_memory_mb",
+)
 
 log = logging.getLogger(__name__)
 
 
 class Run:
-    """Created in the store on first use, so that loading MLflow can overlap the workers' start."""
+    """An embedded store is opened at `Launched`, so that loading MLflow overlaps Ray's start."""
 
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self._unsent: list[tuple[str, float, int, int]] = []
-        self._flushed_at = time.monotonic()
-        self._began = int(time.time() * 1000)
+    def __init__(self, stored: StoredRun) -> None:
+        self._record, self._folder = stored.record, str(stored.folder.root)
+        self._began = _now()
+        self._unsent: deque[tuple[str, float, int, int]] = deque()
+        self._sent: set[tuple[str, int]] = set()
+        self._outbox = Outbox(self._send_metrics)
+        self._outbox.add(self._send_inputs)
 
     @cached_property
     def client(self) -> "MlflowClient":
         return connect()
 
     @cached_property
-    def id(self) -> str:
-        versions = {package: version(package) for package in ("ray", "pyarrow", "mlflow-skinny")}
-        versions |= {"crossfuse": crossfuse.__version__, "python": platform.python_version()}
-        tags = {f"version.{package}": found for package, found in versions.items()}
-        experiment = _experiment_id(self.client, self._config.name)
-        created = self.client.create_run(experiment, self._began, tags, self._config.model.type)
-        return created.info.run_id
+    def info(self) -> "RunInfo":
+        """Finds the run by its key, or creates it."""
+        client, config = self.client, self._record.config
+        experiment = _experiment_id(client, config["name"])
+        found = client.search_runs([experiment], f"tags.`{KEY_TAG}` = '{self._record.key}'")
+        if found:
+            run = found[0]
+            for key in run.data.metrics:
+                history = client.get_metric_history(run.info.run_id, key)
+                self._sent |= {(key, metric.step) for metric in history}
+            client.update_run(run.info.run_id, "RUNNING")
+            if "error" in run.data.tags:
+                client.delete_tag(run.info.run_id, "error")
+        else:
+            tags = {KEY_TAG: self._record.key, FOLDER_TAG: self._folder}
+            run = client.create_run(experiment, self._began, tags, config["model"]["type"])
+        log.info(RUN_ANNOUNCEMENT + (run_link(experiment, run.info.run_id) or run.info.run_id))
+        return run.info
 
-    @mlflow_errors()
-    def log_inputs(self, data: CheckedData, job: Job) -> None:
-        config = data.config.resolved()
-        self.client.log_text(self.id, yaml.safe_dump(config, sort_keys=False), "config.yaml")
-        parameters = {
-            f"{section}.{key}": value
-            for section in ("data", "model", "train", "cluster")
-            for key, value in config[section].items()
-        }
-        parameters["train.batch_size"] = job.batch_size
-        parameters |= {f"rows.{name}": split.rows for name, split in data.splits.items()}
-        parameters |= {f"fingerprint.{name}": d.fingerprint for name, d in data.datasets.items()}
-        self._log_parameters(parameters)
+    def begin(self) -> None:
+        """Wrong settings for a server are refused now. A server that is down is waited for."""
+        if not is_embedded():
+            self._outbox.send_once()
+            self._raise_problem()
+            self._outbox.start()
 
-    @mlflow_errors()
     def log(self, event: Event) -> None:
+        self._raise_problem()
         match event:
+            case Launched():
+                self._outbox.start()
             case Started():
-                self._log_parameters(
-                    {
-                        "workers": event.workers,
-                        "device": event.device,
-                        "tower_parameters": event.tower_parameters,
-                    }
-                )
-                plan = [asdict(placement) for placement in event.plan]
-                self.client.log_dict(self.id, {"shards": plan}, "sharding_plan.json")
-                for package, found in event.versions.items():
-                    self.client.set_tag(self.id, f"version.{package}", found)
+                self._outbox.add(partial(self._send_start, event))
             case Progress():
                 metrics = {"train_loss": event.loss, "learning_rate": event.learning_rate}
                 self._queue(metrics | {"step_rows_per_second": event.rows_per_second}, event.step)
             case EpochEnded():
-                valid = {f"epoch_valid_{k}": v for k, v in event.valid.metrics.items()}
+                valid = {f"epoch_valid_{name}": value for name, value in event.valid.items()}
                 self._queue(valid | {"epoch_train_loss": event.train_loss}, event.epoch)
             case Outcome():
-                self._log_outcome(event)
-        if not isinstance(event, Progress) or time.monotonic() - self._flushed_at > FLUSH_SECONDS:
-            self.flush()
+                self._queue(event.metrics | {k: getattr(event, k) for k in _TOTALS}, event.steps)
+                self._outbox.add(partial(self._send_parameters, self._parameters()))
+                self._outbox.add(partial(self._send_plots, event))
+        if isinstance(event, Started | Outcome):
+            for earlier in event.history:
+                self.log(earlier)
+        if isinstance(event, Started | Incident | Outcome):
+            self._outbox.add(self._send_incidents)
 
-    def flush(self) -> None:
-        from mlflow.entities import Metric
+    def flush(self, patience: float) -> None:
+        self._outbox.close(patience)
 
-        if self._unsent:
-            self.client.log_batch(self.id, metrics=[Metric(*entry) for entry in self._unsent])
-        self._unsent, self._flushed_at = [], time.monotonic()
+    def fail(self, error: BaseException) -> None:
+        """The job's own error matters more than a failure to record it."""
+        failed = isinstance(error, Exception)
+        with suppress(Exception):
+            self.flush(0)
+        with suppress(Exception):
+            self._tag({"error": str(error) if failed else "interrupted"})
+            self.client.set_terminated(self.info.run_id, "FAILED" if failed else "KILLED")
 
-    def _log_outcome(self, outcome: Outcome) -> None:
-        from crossfuse.pipeline.tracking.plots import calibration_plot, roc_plot
+    def abandon(self) -> None:
+        self._outbox.stop()
 
-        totals = ("epochs", "best_epoch", "rows_trained", "rows_per_second", "peak_memory_mb")
-        self._queue(outcome.metrics | {k: getattr(outcome, k) for k in totals}, outcome.steps)
-        self.client.log_figure(self.id, roc_plot(outcome.evaluations), "roc.png")
-        self.client.log_figure(self.id, calibration_plot(outcome.evaluations), "calibration.png")
+    def _raise_problem(self) -> None:
+        if (problem := self._outbox.problem) is not None:
+            raise problem if isinstance(problem, InputError) else InputError(describe(problem))
 
     def _queue(self, metrics: Mapping[str, float | None], step: int) -> None:
-        now = int(time.time() * 1000)
-        self._unsent += [(k, v, now, step) for k, v in metrics.items() if v is not None]
+        self._unsent += [(k, v, _now(), step) for k, v in metrics.items() if v is not None]
 
-    def _log_parameters(self, parameters: Mapping[str, Any]) -> None:
+    def _send_metrics(self) -> None:
+        """Steps are replayed after a failure, and only their first values are sent.
+
+        A batch that is sent again has the same timestamps, which MLflow stores once.
+        """
+        run_id = self.info.run_id
+        from mlflow.entities import Metric
+
+        while count := min(len(self._unsent), MAX_BATCH_METRICS):
+            entries = [self._unsent[place] for place in reversed(range(count))]
+            first = {(key, step): Metric(key, value, at, step) for key, value, at, step in entries}
+            if fresh := [first[place] for place in first.keys() - self._sent]:
+                self.client.log_batch(run_id, metrics=fresh)
+            self._sent.update(first)
+            for _ in range(count):
+                self._unsent.popleft()
+
+    def _parameters(self) -> dict[str, Any]:
+        record = self._record
+        parameters = {
+            f"{section}.{key}": value
+            for section in ("data", "model", "train", "cluster", "checkpoint")
+            for key, value in record.config[section].items()
+        }
+        parameters["train.batch_size"] = record.batch_size
+        parameters |= {f"rows.{split}": rows for split, rows in record.rows.items()}
+        return parameters | {f"fingerprint.{split}": f for split, f in record.fingerprints.items()}
+
+    def _send_inputs(self) -> None:
+        # The test rows are logged with their metrics, since a resumed run may have others.
+        self._send_parameters({k: v for k, v in self._parameters().items() if ".test" not in k})
+        versions = {package: version(package) for package in ("ray", "pyarrow", "mlflow-skinny")}
+        versions |= {"crossfuse": crossfuse.__version__, "python": platform.python_version()}
+        self._tag({FOLDER_TAG: self._folder} | {f"version.{p}": v for p, v in versions.items()})
+        self._put("config.yaml", yaml.safe_dump(self._record.config, sort_keys=False).encode())
+
+    def _send_start(self, event: Started) -> None:
+        sizes = ("workers", "hosts", "device", "tower_parameters")
+        self._send_parameters({name: getattr(event, name) for name in sizes})
+        self._tag({f"version.{package}": found for package, found in event.versions.items()})
+        plan = {"shards": [asdict(placement) for placement in event.plan]}
+        self._put("sharding_plan.json", json.dumps(plan, indent=1).encode())
+
+    def _send_incidents(self) -> None:
+        if self._record.resumed_from:
+            self._tag({"resumed_from": json.dumps(self._record.resumed_from)})
+        if self._record.incidents:
+            self._put("incidents.txt", "".join(f"{i}\n" for i in self._record.incidents).encode())
+
+    def _send_plots(self, outcome: Outcome) -> None:
+        from crossfuse.pipeline.tracking.plots import as_png, calibration_plot, roc_plot
+
+        self._put("roc.png", as_png(roc_plot(outcome.evaluations)))
+        self._put("calibration.png", as_png(calibration_plot(outcome.evaluations)))
+
+    def _send_parameters(self, parameters: Mapping[str, Any]) -> None:
+        """MLflow refuses a new value for a parameter, so a resumed run keeps its first ones."""
         from mlflow.entities import Param
 
+        logged = self.client.get_run(self.info.run_id).data.params
         texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in parameters.items()}
-        params = [Param(key, text[:MAX_PARAMETER_LENGTH]) for key, text in texts.items()]
-        self.client.log_batch(self.id, params=params)
+        fresh = [Param(key, texts[key][:MAX_TEXT_LENGTH]) for key in texts.keys() - logged.keys()]
+        self.client.log_batch(self.info.run_id, params=fresh)
+
+    def _tag(self, tags: Mapping[str, str]) -> None:
+        from mlflow.entities import RunTag
+
+        entries = [RunTag(key, redacted(text)[:MAX_TEXT_LENGTH]) for key, text in tags.items()]
+        self.client.log_batch(self.info.run_id, tags=entries)
+
+    def _put(self, name: str, contents: bytes) -> None:
+        artifacts.put(self.client, self.info, name, contents)
 
 
-@contextmanager
-def start_run(config: Config) -> Iterator[Run]:
-    """The run ends as finished, failed or, after Ctrl-C, killed."""
-    run = Run(config)
-    if not is_embedded():
-        with mlflow_errors():
-            log.info(f"Tracking in run {run.id}")
-    try:
-        yield run
-    except BaseException as error:
-        # The job's own error matters more than a failure to record it.
-        with suppress(Exception):
-            failed = isinstance(error, Exception)
-            run.client.set_terminated(run.id, "FAILED" if failed else "KILLED")
-            run.client.set_tag(run.id, "error", str(error)[:5000] if failed else "interrupted")
-            run.flush()
-        raise
+def folder_of_run(run_id: str) -> str:
+    """Where an MLflow run keeps its checkpoints."""
+    require_embedded_store(f"The run {run_id} can't be found")
     with mlflow_errors():
-        run.client.set_terminated(run.id)
+        try:
+            tags = connect().get_run(run_id).data.tags
+        except Exception as error:
+            if not is_refusal(error):
+                raise
+            raise InputError(f"{describe(error)} Give a run's id, or its folder.") from None
+    if FOLDER_TAG not in tags:
+        raise InputError(f"The run {run_id} was not started by `crossfuse train`.")
+    return tags[FOLDER_TAG]
+
+
+def _now() -> int:
+    return int(time.time() * 1000)
 
 
 def _experiment_id(client: "MlflowClient", name: str) -> str:

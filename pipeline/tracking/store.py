@@ -8,11 +8,15 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
+from crossfuse.pipeline.credentials import redacted
 from crossfuse.pipeline.errors import InputError, RunError
 from crossfuse.pipeline.files import home
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+
+# Starts the log line that names a job's run. `submit` reads it.
+RUN_ANNOUNCEMENT = "MLflow run: "
 
 
 def is_embedded() -> bool:
@@ -21,6 +25,12 @@ def is_embedded() -> bool:
 
 def tracking_uri() -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{quote(str(home()))}/mlflow.db"
+
+
+def run_link(experiment_id: str, run_id: str) -> str | None:
+    if not tracking_uri().startswith(("http://", "https://")):
+        return None
+    return f"{redacted(tracking_uri()).rstrip('/')}/#/experiments/{experiment_id}/runs/{run_id}"
 
 
 def require_embedded_store(problem: str) -> None:
@@ -39,6 +49,9 @@ def keep_mlflow_local() -> None:
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
+    # We retry for ourselves. MLflow's own retries would hold a request for four minutes.
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "60")
 
 
 def connect() -> "MlflowClient":
@@ -49,11 +62,10 @@ def connect() -> "MlflowClient":
     uri = tracking_uri()
     registry = os.environ.get("MLFLOW_REGISTRY_URI") or uri
     if not is_embedded():
-        with mlflow_errors():
-            return MlflowClient(uri, registry)
+        return MlflowClient(uri, registry)
     home().mkdir(parents=True, exist_ok=True)
     # The first client creates the tables, and two doing that at once leave them half made.
-    with (home() / "mlflow.lock").open("w") as lock, mlflow_errors():
+    with (home() / "mlflow.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         return MlflowClient(uri, registry)
 
@@ -66,5 +78,20 @@ def mlflow_errors() -> Iterator[None]:
     try:
         yield
     except MlflowException as error:
-        store = f"under {home()}" if is_embedded() else "at MLFLOW_TRACKING_URI"
-        raise RunError(f"The MLflow store {store} failed: {error.message}") from None
+        raise RunError(describe(error)) from None
+
+
+def is_refusal(error: Exception) -> bool:
+    """Whether the store understood a request and turned it down, so that asking again is idle."""
+    status = getattr(error, "get_http_status_code", lambda: 500)()
+    return isinstance(error, InputError) or (status < 500 and status not in (408, 429))
+
+
+def describe(error: Exception) -> str:
+    if isinstance(error, InputError | RunError):
+        return redacted(str(error))
+    store = f"under {home()}" if is_embedded() else f"at {tracking_uri()}"
+    text = " ".join(str(error).split()).rstrip(".")
+    if "Max retries exceeded" in text:
+        return redacted(f"The MLflow store {store} doesn't answer.")
+    return redacted(f"The MLflow store {store} failed: {text}")[:600] + "."

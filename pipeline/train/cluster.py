@@ -1,5 +1,6 @@
-"""Finds or starts Ray, and sizes the worker group for it."""
+"""Finds or starts Ray."""
 
+import json
 import logging
 import os
 import signal
@@ -8,7 +9,6 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -19,9 +19,12 @@ from ray._private.authentication.authentication_token_setup import ensure_token_
 from ray._private.utils import get_num_cpus
 
 import crossfuse
-from crossfuse.pipeline.config import ClusterConfig
+from crossfuse.pipeline.config import Config
 from crossfuse.pipeline.errors import InputError, RunError
+from crossfuse.pipeline.files import RAY_JOB_VARIABLE
 from crossfuse.pipeline.stack import installed_stack
+from crossfuse.pipeline.train.capacity import wants_gpu
+from crossfuse.pipeline.train.tables import check_device_options
 
 # Batches never pass through the object store, so it needs little of its usual 30% of memory.
 OBJECT_STORE_BYTES = 256 << 20
@@ -40,45 +43,26 @@ _START_QUICKLY = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
 }
 
-log = logging.getLogger(__name__)
+
+def has_cluster() -> bool:
+    """Whether the workers will run on a Ray that is already there."""
+    return ray.is_initialized() or bool(os.environ.get("RAY_ADDRESS"))
 
 
-@dataclass(frozen=True)
-class Workers:
-    count: int
-    use_gpu: bool
-    cpus_each: int
-
-
-def check_local_machine(config: ClusterConfig) -> None:
-    """If the workers will run here, refuses GPUs or libraries that this machine lacks."""
-    if ray.is_initialized() or os.environ.get("RAY_ADDRESS"):
+def check_local_machine(config: Config) -> None:
+    """If the workers will run here, refuses GPUs, libraries or options that this machine lacks."""
+    if has_cluster():
         return
-    gpus = torch.cuda.device_count()
-    if _wants_gpu(config, gpus) and gpus < (config.workers or 1):
+    gpus, workers = torch.cuda.device_count(), config.cluster.workers or config.cluster.min_workers
+    use_gpu = wants_gpu(config.cluster, gpus)
+    if use_gpu and gpus < workers:
         raise InputError(
-            f"{config.workers or 1} worker(s) need a GPU each, and torch sees {gpus}. Set "
+            f"{workers} worker(s) need a GPU each, and torch sees {gpus}. Set "
             "cluster.device=cpu or fewer cluster.workers, or run `crossfuse doctor`."
         )
-    if problems := installed_stack().problems(_wants_gpu(config, gpus)):
+    check_device_options(config, use_gpu)
+    if problems := installed_stack().problems(use_gpu):
         raise RunError(problems[0])
-
-
-def size_workers(config: ClusterConfig) -> Workers:
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    gpus = int(sum(node.get("GPU", 0) for node in nodes))
-    use_gpu = _wants_gpu(config, gpus)
-    count = config.workers or (max(gpus, 1) if use_gpu else 1)
-    cpus = [int(node.get("CPU", 0)) for node in nodes if node.get("GPU") or not use_gpu]
-    if sum(cpus) < count or (use_gpu and gpus < count):
-        log.warning(f"The cluster has no room for {count} workers yet. Waiting for it to grow.")
-    shares = range(1, max(cpus, default=1) + 1)
-    fitting = [share for share in shares if sum(total // share for total in cpus) >= count]
-    return Workers(count, use_gpu, max(fitting, default=1))
-
-
-def _wants_gpu(config: ClusterConfig, gpus: int) -> bool:
-    return config.device == "cuda" or (config.device == "auto" and gpus > 0)
 
 
 @contextmanager
@@ -114,14 +98,15 @@ def _shut_down(children: set[psutil.Process]) -> None:
 
 def _connect(address: str) -> None:
     if "://" in address:
-        raise InputError(f"RAY_ADDRESS is {address}, but must be `auto` or the head's host:port.")
-    try:
-        ray.init(
-            address,
-            logging_level=logging.ERROR,
-            log_to_driver=False,
-            runtime_env={"py_modules": [str(Path(crossfuse.__file__).parent)]},
+        raise InputError(
+            f"RAY_ADDRESS is {address}, but must be `auto` or the head's host:port. To send a job "
+            "to that address, use `crossfuse submit`."
         )
+    # Ray refuses a driver that sets a field that its job has set.
+    job = json.loads(os.environ.get(RAY_JOB_VARIABLE, "{}")).get("runtime_env", {})
+    code = {} if job.get("py_modules") else {"py_modules": [str(Path(crossfuse.__file__).parent)]}
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, runtime_env=code)
     except (ConnectionError, ray.exceptions.AuthenticationError) as error:
         raise RunError(f"Can't join the Ray cluster at RAY_ADDRESS={address}: {error}") from None
 

@@ -1,107 +1,35 @@
-"""What the driver gives the workers, and what it hears back. None of it needs TorchRec."""
+"""What the driver gives the workers. None of it needs TorchRec."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from crossfuse.pipeline.config import Config
 from crossfuse.pipeline.data.split import Split
-from crossfuse.pipeline.metrics import Curve
-from crossfuse.pipeline.serve.folder import ModelFolder
-
-Metrics = dict[str, float | None]
+from crossfuse.pipeline.storage import is_remote
+from crossfuse.pipeline.train.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
 class Job:
-    """`folder` holds the blueprint, and receives the best epoch's weights."""
+    """`identity` sums up the data, the encoders and every key that shapes the model."""
 
     config: Config
-    folder: ModelFolder
+    folder: RunFolder
+    identity: str
+    batch_size: int
     train: Split
     valid: Split
     test: Split | None
 
-    @property
-    def batch_size(self) -> int:
-        """Unless set, the power of two nearest to 50 steps an epoch."""
-        sizes = [2**power for power in range(4, 13)]
-        nearest = min(sizes, key=lambda size: abs(size - self.train.rows / 50))
-        return self.config.train.batch_size or nearest
+    def local_paths(self) -> dict[str, str]:
+        splits = {"train": self.train, "valid": self.valid, "test": self.test}
+        return local_paths(self.folder, {name: split for name, split in splits.items() if split})
 
 
-@dataclass(frozen=True)
-class Placement:
-    """Where a run of one table's rows lives."""
-
-    column: str
-    sharding: str
-    kernel: str
-    worker: int
-    first_row: int
-    rows: int
-    width: int
-
-
-@dataclass(frozen=True)
-class Launched:
-    """Ray is starting the workers, which leaves the driver idle for some seconds."""
-
-
-@dataclass(frozen=True)
-class Started:
-    workers: int
-    device: str
-    steps_per_epoch: int
-    tower_parameters: int
-    plan: list[Placement]
-    versions: dict[str, str]
-
-
-@dataclass(frozen=True)
-class Progress:
-    """`step` counts from the start of the run. The rest covers the steps since the last report."""
-
-    step: int
-    loss: float
-    rows_per_second: float
-    learning_rate: float
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    rows: int
-    metrics: Metrics
-    roc: Curve
-    calibration: Curve
-
-
-@dataclass(frozen=True)
-class EpochEnded:
-    epoch: int
-    step: int
-    train_loss: float
-    valid: Evaluation
-    is_best: bool
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """The evaluations, by split, are of the best epoch's weights."""
-
-    epochs: int
-    best_epoch: int
-    steps: int
-    rows_trained: int
-    rows_per_second: float
-    peak_memory_mb: float
-    evaluations: dict[str, Evaluation]
-
-    @property
-    def metrics(self) -> Metrics:
-        return {
-            f"{split}_{name}": value
-            for split, evaluation in self.evaluations.items()
-            for name, value in evaluation.metrics.items()
-        }
-
-
-Event = Launched | Started | Progress | EpochEnded | Outcome
+def local_paths(folder: RunFolder, splits: Mapping[str, Split]) -> dict[str, str]:
+    """A sample of the paths that every node must see, each with its config key."""
+    keys: dict[str, str] = {}
+    for name, split in splits.items():
+        keys[split.strata[0][0].file.path] = "data.train" if split.held_out else f"data.{name}"
+    keys[str(folder.root)] = "checkpoint.path"
+    return {path: key for path, key in keys.items() if not is_remote(path)}

@@ -1,66 +1,84 @@
-"""Runs a job on Ray Train, and brings its events back to the driver."""
+"""One attempt at a job on Ray Train, with its events brought back to the driver."""
 
 import pickle
 import signal
+import tempfile
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Any
+from contextlib import suppress
 
 import ray
+from ray.exceptions import RayError
 from ray.train import RunConfig, ScalingConfig, TrainingFailedError
-from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.torch import TorchTrainer
+from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
+from ray.train.v2.api.config import FailureConfig
 
-from crossfuse.pipeline.errors import InputError, RunError
-from crossfuse.pipeline.train.cluster import Workers, keeping_handler
-from crossfuse.pipeline.train.job import Event, Job, Launched, Outcome
+from crossfuse.pipeline.credentials import for_workers
+from crossfuse.pipeline.errors import InputError, OutageError, RunError
+from crossfuse.pipeline.train.capacity import Workers
+from crossfuse.pipeline.train.cluster import keeping_handler
+from crossfuse.pipeline.train.events import Event, Launched, Outcome, Started
+from crossfuse.pipeline.train.job import Job
 from crossfuse.pipeline.train.mailbox import Mailbox
-from crossfuse.pipeline.train.rendezvous import FileRendezvous
+from crossfuse.pipeline.train.rendezvous import JoinLater
+from crossfuse.pipeline.train.watchdog import Watchdog
 from crossfuse.pipeline.train.worker import work
 
 POLL_SECONDS = 0.2
 
 
+class WorkersLostError(Exception):
+    """The attempt failed in a way that another one may not."""
+
+
 def launch(job: Job, workers: Workers, on_event: Callable[[Event], None]) -> Outcome:
-    """`on_event` is called on another thread, with `Launched` and then the workers' events."""
-    mailbox = Mailbox()
-    scratch = job.folder.path.parent
-    trainer = TorchTrainer(
+    """`on_event` is called on another thread. An error that it raises ends the attempt."""
+    mailbox = Mailbox(pickle.dumps((job, for_workers(), job.local_paths())))
+    watchdog = Watchdog(job.config.cluster.stuck_seconds, time.monotonic())
+    ended = threading.Event()
+    with (
+        tempfile.TemporaryDirectory(prefix="crossfuse-") as scratch,
+        ThreadPoolExecutor(1, thread_name_prefix="events") as thread,
+    ):
+        trainer = _trainer(mailbox, workers, scratch)
+        relay = thread.submit(_relay, mailbox, watchdog, on_event, ended)
+        try:
+            _fit(trainer)
+        except (TrainingFailedError, RayError) as error:
+            ended.set()
+            raise relay.exception() or _explain(error, watchdog) from None
+        finally:
+            ended.set()
+    outcome = relay.result()
+    assert outcome is not None
+    return outcome
+
+
+def _trainer(mailbox: Mailbox, workers: Workers, scratch: str) -> TorchTrainer:
+    is_local = {node["NodeManagerAddress"] for node in ray.nodes()} == {"127.0.0.1"}
+    return TorchTrainer(
         work,
         train_loop_config={
-            "job": pickle.dumps(job),
             "mailbox": mailbox,
             "threads": workers.cpus_each,
+            "rendezvous": f"{scratch}/rendezvous" if is_local else None,
         },
-        torch_config=_torch_config(scratch, workers),
+        torch_config=JoinLater("nccl" if workers.use_gpu else "gloo"),  # type: ignore[arg-type]
         scaling_config=ScalingConfig(
             num_workers=workers.count,
             use_gpu=workers.use_gpu,
             resources_per_worker={"CPU": workers.cpus_each},
         ),
-        run_config=RunConfig(name="ray", storage_path=str(scratch)),
+        # Ray would retry bad input too, and always on as many workers. recovery.py decides instead.
+        run_config=RunConfig(
+            name="ray",
+            storage_path=scratch,
+            failure_config=FailureConfig(max_failures=0, controller_failure_limit=0),
+        ),
     )
-    ended = threading.Event()
-    with ThreadPoolExecutor(1, thread_name_prefix="events") as thread:
-        relay = thread.submit(_relay, mailbox, on_event, ended)
-        try:
-            _fit(trainer)
-        except TrainingFailedError as error:
-            ended.set()
-            raise relay.exception() or _explain(error) from None
-        finally:
-            ended.set()
-    outcome = relay.result()
-    assert isinstance(outcome, Outcome)
-    return outcome
-
-
-def _torch_config(scratch: Path, workers: Workers) -> Any:
-    backend = "nccl" if workers.use_gpu else "gloo"
-    if {node["NodeManagerAddress"] for node in ray.nodes()} == {"127.0.0.1"}:
-        return FileRendezvous(str(scratch / "rendezvous"), backend)
-    return TorchConfig(backend)
 
 
 def _fit(trainer: TorchTrainer) -> None:
@@ -72,27 +90,49 @@ def _fit(trainer: TorchTrainer) -> None:
             raise KeyboardInterrupt from None
 
 
-def _relay(mailbox: Mailbox, on_event: Callable[[Event], None], ended: threading.Event) -> Event:
-    """Passes events on until the run has ended, and gives the last one."""
-    event: Event = Launched()
+def _relay(
+    mailbox: Mailbox, watchdog: Watchdog, on_event: Callable[[Event], None], ended: threading.Event
+) -> Outcome | None:
+    """Passes events on until the attempt has ended."""
+    outcome = None
     try:
         ended.wait(POLL_SECONDS)
-        on_event(event)
+        on_event(Launched())
         while True:
             is_last_round = ended.wait(POLL_SECONDS)
-            for event in mailbox.collect():
+            events, heartbeats = mailbox.collect()
+            stuck = watchdog.stuck(heartbeats, time.monotonic())
+            for event in events:
+                watchdog.has_started |= isinstance(event, Started)
+                outcome = event if isinstance(event, Outcome) else outcome
                 on_event(event)
             if is_last_round:
-                return event
+                return outcome
+            if stuck:
+                raise WorkersLostError(stuck)
+    except RayError as error:
+        raise WorkersLostError(f"The driver lost touch with its workers: {_gist(error)}") from None
     finally:
-        # If the driver is leaving early, the next report fails and so ends the workers.
+        with suppress(RayError):
+            mailbox.kill_workers()
         mailbox.close()
 
 
-def _explain(error: BaseException) -> Exception:
-    """One worker's error makes the others' collectives fail too. Ours is the cause."""
-    failures = getattr(error, "worker_failures", {}).values()
-    for failure in failures:
-        if isinstance(failure, InputError | RunError):
+def _explain(error: BaseException, watchdog: Watchdog) -> Exception:
+    """One worker's failure makes the others' collectives fail too. This picks the cause."""
+    failures: dict[int, Exception] = getattr(error, "worker_failures", {})
+    for failure in failures.values():
+        if isinstance(failure, InputError | RunError) and not isinstance(failure, OutageError):
             return failure
-    return RunError(f"Training failed on Ray. {error}")
+    died = {rank for rank in failures if isinstance(failures[rank], WorkerHealthCheckFailedError)}
+    if lost := sorted(died | watchdog.silent()):
+        is_memory = any("low on memory" in str(failure) for failure in failures.values())
+        cause = ": its node ran out of memory" * is_memory
+        return WorkersLostError(f"Lost {' and '.join(map(watchdog.name, lost))}{cause}")
+    causes = [f"{watchdog.name(rank)}: {_gist(failure)}" for rank, failure in failures.items()]
+    return WorkersLostError(f"Training failed on {'; '.join(causes[:3]) or f'Ray: {_gist(error)}'}")
+
+
+def _gist(error: BaseException) -> str:
+    kind = "" if isinstance(error, RunError) else f"{type(error).__name__}: "
+    return kind + " ".join(str(error).split())[:500].rstrip(".")

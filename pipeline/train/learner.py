@@ -1,82 +1,106 @@
-"""One worker's model and optimizers: a training step, an evaluation, saving and restoring."""
+"""One worker's model and optimizers: a training step, an evaluation, and their state."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional as F
 
+from crossfuse.models.network import Network, table_width
 from crossfuse.pipeline.data.batch import Batch
 from crossfuse.pipeline.metrics import Scores
-from crossfuse.pipeline.serve.folder import Blueprint
-from crossfuse.pipeline.train.job import Evaluation, Job
+from crossfuse.pipeline.serve.blueprint import Blueprint
+from crossfuse.pipeline.train.events import Evaluation
+from crossfuse.pipeline.train.job import Job
+from crossfuse.pipeline.train.machine import group_hardware
 from crossfuse.pipeline.train.penalty import TablePenalty
-from crossfuse.pipeline.train.sharded_model import ShardedModel
+from crossfuse.pipeline.train.pulse import PULSE
+from crossfuse.pipeline.train.sharded_tables import ShardedTables
 from crossfuse.pipeline.train.sharding import EPSILON
+from crossfuse.pipeline.train.tables import describe_tables, fitted_rows
 
 _TOWER_OPTIMIZERS = {"adam": torch.optim.Adam, "adagrad": torch.optim.Adagrad}
 
 
 class Learner:
     def __init__(self, job: Job, blueprint: Blueprint, device: torch.device) -> None:
-        config = job.config.train
-        self.model = ShardedModel(job, blueprint, device)
+        self._config = config = job.config.train
+        self._options = blueprint.options
         self.device = device
-        self._folder = job.folder
-        self._clip_norm = config.clip_norm
-        self._embedding_dim = blueprint.options.embedding_dim
+        self.hardware = group_hardware(device)
+        tables = describe_tables(job.config, fitted_rows(blueprint.encoders))
+        self.tables = ShardedTables(tables, config, job.batch_size, self.hardware, device)
+
+        torch.manual_seed(config.seed)
+        self.network = Network(blueprint.encoders.shape, blueprint.options).to(device)
+        positives = job.train.positive_weight
+        self.network.prior.fill_(np.log(positives / (job.train.weight - positives)))
+        towers = [parameter for parameter in self.network.parameters() if parameter.numel()]
+        self._optimizer = _TOWER_OPTIMIZERS[config.optimizer](towers, eps=EPSILON)
+        # Not DistributedDataParallel: it regroups the gradients after its first step, so a resumed
+        # run would add them up in another order, and round them differently.
+        sizes = [parameter.numel() for parameter in towers]
+        self._gradient = torch.zeros(sum(sizes), device=device)
+        for parameter, gradient in zip(towers, self._gradient.split(sizes), strict=True):
+            parameter.grad = gradient.view_as(parameter)
+
         batch_rows = min(job.batch_size, job.train.rows)
         self._penalty = TablePenalty(blueprint.encoders, batch_rows, config.table_l2, device)
         # A full batch's weight, also for the short last one: every row counts the same.
         self._batch_weight = batch_rows * job.train.weight / job.train.rows
 
-        self._towers = [p for p in self.model.network.parameters() if p.numel()]
-        towers = _TOWER_OPTIMIZERS[config.optimizer](self._towers, eps=EPSILON)
-        dense_tables = list(self.model.dense_table_parameters())
-        tables = (
-            torch.optim.Adam(dense_tables, eps=EPSILON)
-            if dense_tables
-            else self.model.module.fused_optimizer
-        )
-        self._rates = [(towers, config.learning_rate), (tables, config.table_learning_rate)]
-        self._fused = None if dense_tables else tables
-        self._dense = [towers, tables] if dense_tables else [towers]
-
-    def step(self, batch: Batch, rate_factor: float) -> Tensor:
-        """Trains on a batch. Gives this worker's summed loss, weight and rows."""
-        for optimizer, rate in self._rates:
-            for group in optimizer.param_groups:
-                group["lr"] = rate * rate_factor
-        if self._fused is not None:
-            # This only hands the rate to the kernel, which updates the tables during backward().
-            self._fused.step()
-
+    def step(self, batch: Batch, number: int, rate_factor: float) -> Tensor:
+        """Trains step `number`, from 1. Gives this worker's summed loss, weight and rows."""
+        self._seed_dropout(number)
+        table_rate = self._config.table_learning_rate * rate_factor
+        self.tables.set_rate(table_rate)
         batch = batch.to(self.device)
-        logits, sums = self.model.module(batch)
+        logits, sums = self._forward(batch)
         loss = F.binary_cross_entropy_with_logits(
             logits, batch.labels, batch.weights, reduction="sum"
         )
-        penalty = self._penalty(batch, sums[..., : self._embedding_dim])
-        # DDP and TorchRec both average gradients over the workers, and these are parts of a sum.
-        ((loss / self._batch_weight + penalty) * dist.get_world_size()).backward()
-        if self._clip_norm:
-            torch.nn.utils.clip_grad_norm_(self._towers, self._clip_norm)
-        for optimizer in self._dense:
-            optimizer.step()
-            optimizer.zero_grad()
+        penalty = self._penalty(batch, sums[..., : self._options.embedding_dim])
+
+        # TorchRec averages gradients over the workers, and these are parts of a sum.
+        ((loss / self._batch_weight + penalty) * self.hardware.workers).backward()
+        self.tables.update_copies(table_rate, number)
+        self._update_towers(self._config.learning_rate * rate_factor)
         return torch.stack([loss.detach(), batch.weights.sum(), loss.new_full((), batch.rows)])
+
+    def _seed_dropout(self, step: int) -> None:
+        """The masks follow from the seed, the worker and the step, so no state needs saving."""
+        generator = torch.default_generator
+        if self.device.type == "cuda":
+            generator = torch.cuda.default_generators[self.device.index]
+        seeds = np.random.SeedSequence([self._config.seed, dist.get_rank(), step])
+        generator.manual_seed(int(seeds.generate_state(1)[0]))
+
+    def _forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        sums = self.tables.look_up(batch, table_width(self._options))
+        return self.network(sums, batch.bag_sizes, batch.numbers), sums
+
+    def _update_towers(self, rate: float) -> None:
+        if self.hardware.workers > 1:
+            dist.all_reduce(self._gradient)
+            self._gradient /= self.hardware.workers
+        if limit := self._config.clip_norm:
+            self._gradient *= (limit / self._gradient.norm()).clamp(max=1)
+        self._optimizer.param_groups[0]["lr"] = rate
+        self._optimizer.step()
+        self._gradient.zero_()
 
     @torch.no_grad()
     def logits(self, batch: Batch) -> Tensor:
-        self.model.network.eval()
-        logits, _ = self.model.module(batch.to(self.device))
-        self.model.network.train()
+        self.network.eval()
+        logits, _ = self._forward(batch.to(self.device))
+        self.network.train()
         return logits.cpu()
 
     def evaluate(self, batches: Iterable[Batch]) -> Evaluation:
         own = Scores()
-        for batch in batches:
+        for batch in PULSE.reading(batches):
             own.update(self.logits(batch).numpy(), batch.labels.numpy(), batch.weights.numpy())
         own.totals()
         everyone = [own] * dist.get_world_size()
@@ -86,17 +110,17 @@ class Learner:
             scores.rows, scores.metrics(), scores.roc_curve(), scores.calibration_curve()
         )
 
-    def save(self) -> None:
-        rank = dist.get_rank()
-        if rank == 0:
-            self._folder.write_towers(self.model.network.state_dict())
-        if rank == 0 or self.model.sharder.is_fused:
-            self._folder.write_shards(rank, self.model.shards())
-        dist.barrier()
+    def optimizer_state(self) -> dict[str, Tensor]:
+        """The towers' optimizer's, as `PARAMETER.NAME`."""
+        return {
+            f"{place}.{name}": values
+            for place, state in self._optimizer.state_dict()["state"].items()
+            for name, values in state.items()
+        }
 
-    def restore(self) -> None:
-        """Takes back the weights that `save` last wrote."""
-        self.model.network.load_state_dict(self._folder.read_towers())
-        saved = self._folder.read_shards()
-        for key, rows in self.model.shards().items():
-            rows.copy_(saved[key])
+    def load_optimizer_state(self, saved: Mapping[str, Tensor]) -> None:
+        state: dict[int, dict[str, Tensor]] = {}
+        for key, values in saved.items():
+            place, name = key.split(".")
+            state.setdefault(int(place), {})[name] = values
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state})

@@ -1,7 +1,6 @@
 """The training loop. It needs a torch process group, and knows neither Ray nor MLflow."""
 
 import math
-import resource
 import time
 from collections.abc import Callable
 from importlib.metadata import version
@@ -14,75 +13,119 @@ from crossfuse.pipeline.data.encoders import Encoders
 from crossfuse.pipeline.data.reader import Reader
 from crossfuse.pipeline.data.split import Split
 from crossfuse.pipeline.errors import RunError
-from crossfuse.pipeline.train.job import EpochEnded, Event, Job, Outcome, Progress, Started
+from crossfuse.pipeline.serve.blueprint import Blueprint
+from crossfuse.pipeline.train.checkpointer import Checkpointer
+from crossfuse.pipeline.train.events import EpochEnded, Event, Outcome, Progress, Started
+from crossfuse.pipeline.train.job import Job
 from crossfuse.pipeline.train.learner import Learner
+from crossfuse.pipeline.train.machine import peak_memory_mb
+from crossfuse.pipeline.train.pulse import PULSE
 from crossfuse.pipeline.train.schedule import Schedule
+from crossfuse.pipeline.train.state import Sums, TrainingState
 
 # Steps between looks at the loss. Each look waits for every worker and device.
-REPORT_STEPS = 10
+LOOK_STEPS = 10
+# Checkpoints carry the reports, so their number must not grow with the data.
+REPORTS_PER_EPOCH = 2000
 EVALUATION_ROWS_PER_WORKER = 2048
 
 Report = Callable[[Event], None]
 
 
 def run_training(job: Job, device: torch.device, report: Report) -> Learner:
-    """Runs on every worker, and leaves the best epoch's weights in the job's folder."""
-    blueprint = job.folder.read_blueprint()
+    """Runs on every worker, from the job's latest whole checkpoint if it has one."""
+    blueprint = Blueprint.read(job.folder.blueprint)
     learner = Learner(job, blueprint, device)
     reader = training_reader(job, blueprint.encoders)
-    steps = reader.order.steps
-    schedule = Schedule(job.config.train, steps)
-    parameters = sum(parameter.numel() for parameter in learner.model.network.parameters())
-    plan = learner.model.placements()
-    versions = {module.__name__: str(module.__version__) for module in (torch, fbgemm_gpu)}
-    versions["torchrec"] = version("torchrec")
-    report(Started(reader.workers, device.type, steps, parameters, plan, versions))
+    with Checkpointer(job, learner, report) as checkpointer:
+        state = checkpointer.resume()
+        schedule = Schedule(job.config.train, reader.order.steps, state.standing)
+        report(_started(learner, schedule, state))
 
-    rows, seconds, evaluations = 0, 0.0, {}
-    while not schedule.finished:
-        began = time.perf_counter()
-        loss, epoch_rows = _train_epoch(learner, reader, schedule, report)
-        rows, seconds = rows + epoch_rows, seconds + time.perf_counter() - began
+        while not schedule.finished:
+            _train_epoch(learner, reader, schedule, state, checkpointer, report)
+            valid = learner.evaluate(evaluation_reader(job.valid, blueprint.encoders).batches())
+            _require_finite("validation", valid.metrics["logloss"], state.step)
+            if is_best := schedule.end_epoch(valid.metrics):
+                state.best_valid = valid
+            epoch, loss = state.standing.epochs_done, state.epoch.mean_loss
+            state.history.append(EpochEnded(epoch, state.step, loss, valid.metrics, is_best))
+            report(state.history[-1])
+            state.total, state.epoch = state.total + state.epoch, Sums()
+            if is_best or checkpointer.is_due(state.step):
+                checkpointer.save(state, is_best)
+        checkpointer.restore_best(state)
 
-        valid = learner.evaluate(evaluation_reader(job.valid, blueprint.encoders).batches())
-        step = (schedule.epochs_done + 1) * steps
-        _require_finite("validation", valid.metrics["logloss"], step)
-        if is_best := schedule.end_epoch(valid.metrics):
-            learner.save()
-            evaluations["valid"] = valid
-        report(EpochEnded(schedule.epochs_done, step, loss, valid, is_best))
-
-    learner.restore()
+    assert state.best_valid is not None and state.best_checkpoint is not None
+    evaluations = {"valid": state.best_valid}
     if job.test is not None:
         test = evaluation_reader(job.test, blueprint.encoders)
         evaluations["test"] = learner.evaluate(test.batches())
-    epochs, best = schedule.epochs_done, schedule.best_epoch
-    memory = _peak_memory_mb(device)
-    report(Outcome(epochs, best, epochs * steps, rows, rows / seconds, memory, evaluations))
+    outcome = Outcome(
+        state.standing.epochs_done,
+        state.standing.best_epoch,
+        state.best_checkpoint,
+        state.step,
+        state.total.rows,
+        state.total.rows_per_second,
+        state.checkpoint_seconds,
+        peak_memory_mb(device),
+        evaluations,
+        state.history,
+    )
+    report(outcome)
     return learner
 
 
 def _train_epoch(
-    learner: Learner, reader: Reader, schedule: Schedule, report: Report
-) -> tuple[float, int]:
-    """Gives the epoch's mean loss, and the rows that all workers trained on."""
-    first_step = schedule.epochs_done * schedule.steps_per_epoch
-    last_step = first_step + schedule.steps_per_epoch
-    totals = torch.zeros(3, dtype=torch.float64, device=learner.device)
-    recent, since = torch.zeros_like(totals), time.perf_counter()
-    for step, batch in enumerate(reader.batches(schedule.epochs_done), first_step + 1):
-        factor = schedule.rate_factor(step - 1)
-        recent += learner.step(batch, factor)
-        if step == 1 or step % REPORT_STEPS == 0 or step == last_step:
-            dist.all_reduce(recent)
-            loss, weight, rows = recent.tolist()
-            _require_finite("training", loss, step)
-            now, rate = time.perf_counter(), factor * schedule.config.learning_rate
-            report(Progress(step, loss / (weight or 1), rows / (now - since), rate))
-            totals += recent
-            recent, since = torch.zeros_like(totals), now
-    loss, weight, rows = totals.tolist()
-    return loss / weight, int(rows)
+    learner: Learner,
+    reader: Reader,
+    schedule: Schedule,
+    state: TrainingState,
+    checkpointer: Checkpointer,
+    report: Report,
+) -> None:
+    """Trains what is left of the current epoch."""
+    epoch, steps = state.standing.epochs_done, schedule.steps_per_epoch
+    report_steps = LOOK_STEPS * math.ceil(steps / LOOK_STEPS / REPORTS_PER_EPOCH)
+    recent, since = torch.zeros(3, dtype=torch.float64, device=learner.device), time.perf_counter()
+    for batch in PULSE.reading(reader.batches(epoch, state.step - epoch * steps)):
+        factor = schedule.rate_factor(state.step)
+        state.step = step = state.step + 1
+        recent += learner.step(batch, step, factor)
+        is_last = step % steps == 0
+        is_reported = step == 1 or is_last or step % report_steps == 0
+        if not (is_reported or step % LOOK_STEPS == 0 or checkpointer.is_numbered(step)):
+            continue
+        dist.all_reduce(recent)
+        loss, weight, rows = recent.tolist()
+        _require_finite("training", loss, step)
+        now = time.perf_counter()
+        state.unreported += Sums(loss, weight, int(rows), now - since)
+        recent, since = torch.zeros_like(recent), now
+        if is_reported:
+            sums, rate = state.unreported, factor * schedule.config.learning_rate
+            state.history.append(Progress(step, sums.mean_loss, sums.rows_per_second, rate))
+            report(state.history[-1])
+            state.epoch, state.unreported = state.epoch + sums, Sums()
+        # The epoch's last step is saved after its evaluation.
+        if not is_last and checkpointer.is_due(step):
+            checkpointer.save(state)
+
+
+def _started(learner: Learner, schedule: Schedule, state: TrainingState) -> Started:
+    versions = {module.__name__: str(module.__version__) for module in (torch, fbgemm_gpu)}
+    return Started(
+        learner.hardware.workers,
+        learner.hardware.hosts,
+        learner.device.type,
+        schedule.steps_per_epoch,
+        sum(parameter.numel() for parameter in learner.network.parameters()),
+        learner.tables.placements,
+        versions | {"torchrec": version("torchrec")},
+        state.step,
+        list(state.history),
+    )
 
 
 def training_reader(job: Job, encoders: Encoders) -> Reader:
@@ -104,10 +147,3 @@ def _require_finite(stage: str, loss: float | None, step: int) -> None:
             f"Training diverged: the {stage} loss is {loss} by step {step}. Lower "
             "train.learning_rate and train.table_learning_rate, or set train.warmup_steps."
         )
-
-
-def _peak_memory_mb(device: torch.device) -> float:
-    """The largest resident memory that any worker has had."""
-    peak = torch.tensor(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, device=device)
-    dist.all_reduce(peak, dist.ReduceOp.MAX)
-    return peak.item() * 1024 / 1e6

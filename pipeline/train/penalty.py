@@ -23,18 +23,19 @@ class TablePenalty:
         expected = np.concatenate([np.empty(0, np.float32), *frequencies]) * batch_size
         expected = expected.clip(min=1e-12)
         self._shares = torch.from_numpy(strength / 2 * -np.expm1(-expected) / expected).to(device)
-        self._sizes = torch.tensor([len(f) for f in frequencies], dtype=torch.long, device=device)
-        self._starts = self._sizes.cumsum(0) - self._sizes
+        sizes = torch.tensor([len(f) for f in frequencies], dtype=torch.long, device=device)
+        self._sizes = sizes[encoders.table_of_field]
+        self._starts = (sizes.cumsum(0) - sizes)[encoders.table_of_field]
 
     def __call__(self, batch: Batch, embedding_sums: Tensor) -> Tensor:
-        """`embedding_sums` is [rows, tables, D].
+        """`embedding_sums` is [rows, fields, D].
 
         A list's rows arrive summed. The sum's squared norm stands in for the sum of theirs, which
         it equals on average when they are uncorrelated.
         """
         bags = torch.repeat_interleave(batch.lengths.flatten().long(), output_size=len(batch.ids))
-        tables = bags // batch.lengths.shape[1]
-        shares = self._shares[self._starts[tables] + batch.ids % self._sizes[tables]]
+        fields = bags // batch.lengths.shape[1]
+        shares = self._shares[self._starts[fields] + batch.ids % self._sizes[fields]]
         by_bag = shares.new_zeros(batch.lengths.numel()).index_add_(0, bags, shares)
         mean_shares = by_bag.view_as(batch.lengths)[:, : batch.rows].T / batch.bag_sizes
         return (mean_shares * embedding_sums.square().sum(2)).sum()

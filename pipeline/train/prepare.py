@@ -13,8 +13,9 @@ from crossfuse.pipeline.data.schema import check_columns
 from crossfuse.pipeline.data.split import Split, count_split
 from crossfuse.pipeline.data.target import Target, find_target
 from crossfuse.pipeline.errors import InputError
-from crossfuse.pipeline.serve.folder import Blueprint, ModelFolder
-from crossfuse.pipeline.train.job import Job
+from crossfuse.pipeline.serve.blueprint import Blueprint
+
+MAX_DEFAULT_BATCH = 4096
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +28,27 @@ class CheckedData:
     datasets: dict[str, Dataset]
     splits: dict[str, Split]
 
-    def make_job(self, folder: ModelFolder) -> Job:
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        return {name: dataset.fingerprint for name, dataset in self.datasets.items()}
+
+    @property
+    def rows(self) -> dict[str, int]:
+        return {name: split.rows for name, split in self.splits.items()}
+
+    @property
+    def batch_size(self) -> int:
+        """Unless set, the power of two nearest to 50 steps an epoch."""
+        sizes = [2**power for power in range(4, MAX_DEFAULT_BATCH.bit_length())]
+        nearest = min(sizes, key=lambda size: abs(size - self.splits["train"].rows / 50))
+        return self.config.train.batch_size or nearest
+
+    def fit(self) -> Blueprint:
         config, train = self.config, self.splits["train"]
         assert config.features is not None
+        log.info(f"Fitting encoders on {train.rows:,} training rows")
         encoders = fit_encoders(train, config.features, config.data.fit_rows)
-        folder.write_blueprint(Blueprint(config.model, encoders, train.target))
-        return Job(config, folder, train, self.splits["valid"], self.splits.get("test"))
+        return Blueprint(config.model, encoders, train.target)
 
 
 def check_data(config: Config) -> CheckedData:

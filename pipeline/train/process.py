@@ -3,8 +3,12 @@
 import gc
 import os
 from contextlib import suppress
+from datetime import timedelta
 
 import psutil
+
+# Waiting for another worker to save is no fault. The driver decides when a worker is stuck.
+COLLECTIVE_TIMEOUT = timedelta(hours=24)
 
 
 def collect_garbage_rarely() -> None:

@@ -1,46 +1,63 @@
-"""How workers on one machine find each other: by a file, as torch's store listens on every address.
+"""How the workers find each other.
 
 Ray's controller loads this module, so it imports torch only inside the workers.
 """
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import psutil
 import ray
+import ray.train
 from ray.train.backend import Backend, BackendConfig
+from ray.train.collective import broadcast_from_rank_zero
+
+from crossfuse.pipeline.train.process import COLLECTIVE_TIMEOUT
+
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass
-class FileRendezvous(BackendConfig):
-    """Stands in for Ray's `TorchConfig`."""
+class JoinLater(BackendConfig):
+    """Stands in for Ray's `TorchConfig`, so that a worker's heartbeat starts before it joins."""
 
-    path: str
     backend: str
 
     @property
     def backend_cls(self) -> type[Backend]:
-        return _FileBackend
+        return _SharedDevices
 
 
-class _FileBackend(Backend):
+class _SharedDevices(Backend):
     share_cuda_visible_devices = True
 
-    def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        Path(backend_config.path).unlink(missing_ok=True)
-        workers = len(worker_group)
-        joins = [
-            worker_group.execute_single_async(rank, _join, backend_config, rank, workers)
-            for rank in range(workers)
-        ]
-        ray.get(joins)
 
-
-def _join(config: FileRendezvous, rank: int, workers: int) -> None:
+def join_group(device: "torch.device", file: str | None) -> None:
+    """On loopback the workers meet in `file`, as torch's store listens on every address."""
     import torch.distributed as dist
 
+    context, address = ray.train.get_context(), ray.util.get_node_ip_address()
+    rank, workers = context.get_world_rank(), context.get_world_size()
     # TorchRec reads these to learn which workers share a host.
-    os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(workers))
-    store = dist.FileStore(config.path, workers)
-    dist.init_process_group(config.backend, store=store, rank=rank, world_size=workers)
+    os.environ["LOCAL_RANK"] = str(context.get_local_rank())
+    os.environ["LOCAL_WORLD_SIZE"] = str(context.get_local_world_size())
+    # Gloo would go by the host's name, which often resolves to loopback.
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+    store: dist.Store
+    if file is not None:
+        store = dist.FileStore(file, workers)
+    elif rank == 0:
+        store = dist.TCPStore(address, 0, workers, is_master=True, wait_for_workers=False)
+        broadcast_from_rank_zero((address, store.port))
+    else:
+        first: Any = broadcast_from_rank_zero(None)
+        store = dist.TCPStore(first[0], first[1], workers)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=workers, timeout=COLLECTIVE_TIMEOUT
+    )

@@ -1,110 +1,197 @@
-"""Asks TorchRec's planner where each table should live."""
+"""Asks TorchRec's planner where each table should live. It needs no process group."""
 
-import socket
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
 
-import psutil
 import torch
-import torch.distributed as dist
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import nn
-from torchrec import EmbeddingBagConfig
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
+from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 from torchrec.distributed.planner.proposers import GreedyProposer, UniformProposer
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
 from torchrec.distributed.planner.types import ParameterConstraints, PlannerError
-from torchrec.distributed.types import ShardingPlan
+from torchrec.distributed.types import CacheParams, ShardingPlan
 
 from crossfuse.pipeline.config import TrainConfig
-from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.errors import NoRoomError
+from crossfuse.pipeline.train.machine import Hardware
+from crossfuse.pipeline.train.tables import Placement, Table, floats_per_weight
 
-# Splitting a smaller table costs more in messages than it saves in memory.
-MIN_ROWS_PER_SHARD = 4096
-# For the towers, the activations and the reader.
+# Splitting a smaller table costs more in messages than it saves in memory, and copying a larger
+# one sends all of its gradient on every step.
+SMALL_TABLE_ROWS = 4096
+# For the towers, the activations, the reader and saving.
 RESERVED_MEMORY_SHARE = 0.2
-_FUSED_OPTIMIZERS = {"adagrad": EmbOptimType.EXACT_ADAGRAD, "adam": EmbOptimType.ADAM}
-# The weights, and the optimizer's state for each.
-_FLOATS_PER_WEIGHT = {"adagrad": 2, "adam": 3}
+DEFAULT_GPU_CACHE = 0.2
 EPSILON = 1e-8
+_CACHED = "fused_uvm_caching"
+_FUSED_OPTIMIZERS = {
+    "adagrad": EmbOptimType.EXACT_ADAGRAD,
+    "rowwise_adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+    "adam": EmbOptimType.ADAM,
+}
 
 
 class TableSharder(EmbeddingBagCollectionSharder):
-    """Offers whole rows only, table-wise or row-wise, with the optimizer fused into the kernel.
+    """Offers only the shardings that all train the same model with the chosen optimizer."""
 
-    FBGEMM has no fused Adam on a CPU. There, Adam's tables are copied to every worker and use the
-    dense kernel. The two kinds are never mixed, since copied tables ignore the fused optimizer.
-    """
-
-    def __init__(self, config: TrainConfig, device: torch.device) -> None:
-        self.is_fused = config.table_optimizer != "adam" or device.type == "cuda"
-        self.floats_per_weight = _FLOATS_PER_WEIGHT[config.table_optimizer]
-        fused_params = {
-            "optimizer": _FUSED_OPTIMIZERS[config.table_optimizer],
-            "learning_rate": config.table_learning_rate,
-            "eps": EPSILON,
-        }
-        super().__init__(fused_params=fused_params if self.is_fused else None)
+    def __init__(self, config: TrainConfig) -> None:
+        self.optimizer = config.table_optimizer
+        super().__init__(
+            fused_params={
+                "optimizer": _FUSED_OPTIMIZERS[self.optimizer],
+                "learning_rate": config.table_learning_rate,
+                "eps": EPSILON,
+                "cache_load_factor": DEFAULT_GPU_CACHE,
+            }
+        )
 
     def sharding_types(self, compute_device_type: str) -> list[str]:
-        return ["table_wise", "row_wise"] if self.is_fused else ["data_parallel"]
+        if self.optimizer == "adam" and compute_device_type == "cpu":
+            return ["data_parallel"]
+        left_out = {"adam": "data_parallel", "rowwise_adagrad": "column_wise"}.get(self.optimizer)
+        every = ["table_wise", "row_wise", "column_wise", "data_parallel"]
+        return [sharding for sharding in every if sharding != left_out]
 
     def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
-        return ["fused" if self.is_fused else "dense"]
+        if sharding_type == "data_parallel":
+            return ["dense"]
+        return ["fused", _CACHED] if compute_device_type == "cuda" else ["fused"]
+
+
+class _SortedEnumerator(EmbeddingEnumerator):
+    """TorchRec lists its options in the order of a set, so ties would fall differently each run."""
+
+    def enumerate(self, *arguments: Any, **keywords: Any) -> list[Any]:
+        options = super().enumerate(*arguments, **keywords)
+        return sorted(options, key=lambda o: (int(o.name[1:]), o.sharding_type, o.compute_kernel))
+
+
+def unsharded_tables(tables: Sequence[Table]) -> nn.ModuleDict:
+    """Without memory. Named by place, as torch forbids some characters of column names."""
+    configs = [
+        EmbeddingBagConfig(
+            name=f"t{place}",
+            feature_names=[f"f{field}" for field in table.fields],
+            num_embeddings=table.rows,
+            embedding_dim=table.width,
+            init_fn=lambda weights: None,
+        )
+        for place, table in enumerate(tables)
+    ]
+    return nn.ModuleDict({"tables": EmbeddingBagCollection(configs, device=torch.device("meta"))})
 
 
 def plan_tables(
-    module: nn.Module,
-    tables: list[EmbeddingBagConfig],
-    sharder: TableSharder,
-    batch_size: int,
-    device: torch.device,
+    tables: Sequence[Table], config: TrainConfig, batch_size: int, hardware: Hardware
 ) -> ShardingPlan:
-    """Every worker plans for itself, from the same inputs.
-
-    With TorchRec's `collective_plan`, a failure raises on one worker and the others hang.
-    """
     if not tables:
         return ShardingPlan({})
-    workers = dist.get_world_size()
-    memory, local_workers = _smallest_worker(device)
+    # It warns of every topology that was not made by Meta's own factory.
+    logging.getLogger("torchrec.distributed.planner").setLevel(logging.ERROR)
+    sharder = TableSharder(config)
     # The planner counts the weights alone, so it is offered their share of the memory.
-    room = memory // sharder.floats_per_weight
+    floats = floats_per_weight(config.table_optimizer, tables[0].width)
+    topology = Topology(
+        world_size=hardware.workers,
+        local_world_size=hardware.workers_per_host,
+        compute_device=hardware.device,
+        hbm_cap=int(hardware.gpu_bytes / floats) or None,
+        ddr_cap=max(int(_host_room(tables, hardware) / floats), 1),
+    )
+    constraints = {
+        f"t{place}": _constraints(table, sharder, hardware) for place, table in enumerate(tables)
+    }
+    batch_size = -(-batch_size // hardware.workers)
     planner = EmbeddingShardingPlanner(
-        topology=Topology(
-            world_size=workers,
-            local_world_size=local_workers,
-            compute_device=device.type,
-            hbm_cap=room if device.type == "cuda" else None,
-            ddr_cap=int(room * (1 - RESERVED_MEMORY_SHARE)),
-        ),
-        batch_size=-(-batch_size // workers),
+        topology=topology,
+        batch_size=batch_size,
+        enumerator=_SortedEnumerator(topology, batch_size, constraints),
         storage_reservation=FixedPercentageStorageReservation(RESERVED_MEMORY_SHARE),
         proposer=[GreedyProposer(), UniformProposer()],
-        constraints={
-            table.name: ParameterConstraints(sharding_types=["table_wise"])
-            for table in tables
-            if sharder.is_fused and table.num_embeddings < MIN_ROWS_PER_SHARD * workers
-        },
+        constraints=constraints,
         debug=False,
     )
     try:
-        return planner.plan(module, [sharder])
+        return planner.plan(unsharded_tables(tables), [sharder])
     except PlannerError:
-        weights = sum(table.num_embeddings * table.embedding_dim for table in tables)
-        raise InputError(
-            f"The tables and their optimizer need {4e-9 * weights * sharder.floats_per_weight:.1f} "
-            f"GB, which doesn't fit {workers} worker(s) with {memory / 1e9:.1f} GB each. Lower the "
-            "features' size or model.embedding_dim, or add machines."
-        ) from None
+        raise NoRoomError(_what_to_change(tables, config, hardware)) from None
 
 
-def _smallest_worker(device: torch.device) -> tuple[int, int]:
-    """The least memory that a worker has to itself, and the workers on each host if all agree."""
-    is_gpu = device.type == "cuda"
-    memory = torch.cuda.mem_get_info(device)[1] if is_gpu else psutil.virtual_memory().total
-    everyone: list[tuple[str, int]] = [("", 0)] * dist.get_world_size()
-    dist.all_gather_object(everyone, (socket.gethostname(), memory))
-    hosts = [host for host, _ in everyone]
-    sharing = {hosts.count(host) for host in hosts}
-    least = min(total // (1 if is_gpu else hosts.count(host)) for host, total in everyone)
-    return least, sharing.pop() if len(sharing) == 1 else 1
+def _constraints(table: Table, sharder: TableSharder, hardware: Hardware) -> ParameterConstraints:
+    wanted: set[str] = {table.sharding}
+    offered = sharder.sharding_types(hardware.device)
+    if table.sharding == "auto":
+        wanted = {"table_wise"}
+        if hardware.workers > 1 and table.rows <= SMALL_TABLE_ROWS and not table.gpu_cache:
+            wanted.add("data_parallel")
+        if hardware.workers > 1 and table.rows >= SMALL_TABLE_ROWS * hardware.workers:
+            wanted |= {"row_wise", "column_wise"}
+    # The widest slices that give every worker one. By itself the planner cuts none below 128.
+    slices = [n for n in range(4, table.width // hardware.workers + 1, 4) if table.width % n == 0]
+    return ParameterConstraints(
+        sharding_types=[sharding for sharding in offered if sharding in wanted] or offered,
+        min_partition=max(slices, default=4) if table.sharding == "column_wise" else None,
+        compute_kernels=[_CACHED] if table.gpu_cache else None,
+        cache_params=CacheParams(load_factor=table.gpu_cache) if table.gpu_cache else None,
+    )
+
+
+def _host_room(tables: Sequence[Table], hardware: Hardware) -> float:
+    vocabularies = sum(table.vocabulary_bytes for table in tables)
+    return hardware.host_bytes * (1 - RESERVED_MEMORY_SHARE) - vocabularies
+
+
+def placements(
+    plan: ShardingPlan, tables: Sequence[Table], optimizer: str, hardware: Hardware
+) -> list[Placement]:
+    found = []
+    for place, table in enumerate(tables):
+        choice = plan.get_plan_for_module("tables")[f"t{place}"]
+        kernel, spec = choice.compute_kernel, choice.sharding_spec
+        rectangles = [((0, 0), (table.rows, table.width))] * len(choice.ranks)
+        if spec is not None:
+            rectangles = [(shard.shard_offsets, shard.shard_sizes) for shard in spec.shards]
+        for rank, ((row, column), (rows, width)) in zip(choice.ranks, rectangles, strict=True):
+            # A copied table also holds its gradient.
+            floats = floats_per_weight(optimizer, width) + (kernel == "dense")
+            size = round(4 * rows * width * floats)
+            host, gpu = (0, size) if hardware.gpu_bytes else (size, 0)
+            if kernel == _CACHED:
+                host, gpu = size, round(4 * rows * width * (table.gpu_cache or DEFAULT_GPU_CACHE))
+            where = table.column, choice.sharding_type, kernel, rank, row, rows, column, width
+            found.append(Placement(*where, host, gpu))
+    return found
+
+
+def _what_to_change(tables: Sequence[Table], config: TrainConfig, hardware: Hardware) -> str:
+    optimizer = config.table_optimizer
+    floats = floats_per_weight(optimizer, tables[0].width)
+    sizes = {table.column: 4 * table.rows * table.width * floats for table in tables}
+    needed, largest = sum(sizes.values()), max(sizes, key=sizes.__getitem__)
+    room = hardware.gpu_bytes * (1 - RESERVED_MEMORY_SHARE) or _host_room(tables, hardware)
+    changes = [
+        f"let the planner split {table.column!r}, which is set to {table.sharding}"
+        for table in tables
+        if table.sharding in ("table_wise", "data_parallel") and sizes[table.column] > room
+    ]
+    if optimizer == "adam" and hardware.device == "cpu":
+        changes = ["set train.table_optimizer=adagrad, as Adam copies the tables to every CPU"]
+    elif room > 0 and needed > room * hardware.workers:
+        changes.append(f"use {math.ceil(needed / room)} such workers or more")
+    if optimizer != "rowwise_adagrad":
+        lighter = needed / floats * floats_per_weight("rowwise_adagrad", tables[0].width)
+        changes.append(f"set train.table_optimizer=rowwise_adagrad ({lighter / 1e9:,.1f} GB)")
+    changes.append("lower model.embedding_dim")
+    changes.append(f"shrink the largest table, {largest!r} ({sizes[largest] / 1e9:,.1f} GB)")
+    cached = ", even with the rest in host memory" if hardware.gpu_bytes else ""
+    return (
+        f"The tables and their optimizer need {needed / 1e9:,.1f} GB, which doesn't fit "
+        f"{hardware.workers} worker(s) with room for {max(room, 0) / 1e9:,.1f} GB each{cached}. "
+        f"To make it fit: {'; or '.join(changes)}."
+    )

@@ -1,0 +1,25 @@
+#!/bin/sh
+# Runs the cluster tests, in namespaces with no route outside. Arguments go to pytest.
+# The servers come from conda-forge. Everything that is started ends with the namespaces.
+set -eu
+cd "$(dirname "$0")/.."
+
+if [ "$(id -u)" != 0 ]; then
+    echo "The cluster tests create network namespaces, and so need root." >&2
+    exit 2
+fi
+for program in ip unshare micromamba; do
+    command -v $program >/dev/null || { echo "The cluster tests need $program." >&2; exit 2; }
+done
+
+servers=$PWD/.venv/servers
+if [ ! -e "$servers/installed" ]; then
+    echo "Installing PostgreSQL, SeaweedFS and Docker Compose into $servers"
+    rm -rf "$servers"
+    micromamba create -qy -p "$servers" --override-channels -c conda-forge \
+        postgresql seaweedfs=4.18 docker-compose
+    touch "$servers/installed"
+fi
+
+PATH=$PWD/.venv/bin:$servers/bin:$PATH exec unshare --net --pid --mount-proc --kill-child \
+    sh -c 'pytest tests/cluster -o norecursedirs= "$@"' - "$@"

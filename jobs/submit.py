@@ -1,0 +1,94 @@
+"""`crossfuse submit`"""
+
+import logging
+import os
+import shlex
+import tempfile
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+import yaml
+
+import crossfuse
+from crossfuse.jobs.arguments import split_overrides
+from crossfuse.jobs.job import JobResult, connect, follow, ray_errors
+from crossfuse.jobs.remote import seal
+from crossfuse.jobs.summaries import ACCEPTED
+from crossfuse.pipeline.credentials import MLFLOW_VARIABLES, S3_VARIABLES, values_of
+from crossfuse.pipeline.errors import InputError, did_you_mean
+
+COMMANDS = ("train", "plan", "evaluate", "predict", "doctor")
+_FLAGS = ("--json", "--no-data", "--help")
+# Ray would otherwise kill a stopped job after 3 seconds, before it has marked its run.
+STOP_SECONDS = 60
+
+log = logging.getLogger(__name__)
+
+
+def submit(
+    arguments: Sequence[str],
+    address: str | None = None,
+    *,
+    detach: bool = False,
+    env: Sequence[str] = (),
+    credentials: bool = True,
+) -> JobResult:
+    """Runs a crossfuse command on a Ray cluster, with this package and the command's config.
+
+    It waits for the job's end or, with `detach`, until the cluster has accepted its input.
+    The job gets the variables named in `env` and, with `credentials`, those for S3 and MLflow.
+    """
+    if not arguments or arguments[0] not in COMMANDS:
+        hint = did_you_mean(arguments[0], COMMANDS) if arguments else ""
+        raise InputError(f"After `--`, give a command: {', '.join(COMMANDS)}.{hint}")
+    for name in env:
+        if name not in os.environ:
+            problem = (
+                "takes a name, with the value in the environment" if "=" in name else "is unset"
+            )
+            raise InputError(f"--env {name.partition('=')[0]} {problem}.")
+    standard = values_of([*S3_VARIABLES, *MLFLOW_VARIABLES] if credentials else [])
+    chosen = {name: os.environ[name] for name in env}
+
+    job_id = f"crossfuse-{uuid.uuid4().hex[:12]}"
+    with tempfile.TemporaryDirectory() as folder:
+        command = _with_config_in(Path(folder), list(arguments))
+        client = connect(address)
+        variables = seal(Path(folder), standard, chosen)
+        with ray_errors():
+            client.submit_job(
+                submission_id=job_id,
+                entrypoint=shlex.join(["exec", "python", "-m", "crossfuse.jobs.remote", *command]),
+                runtime_env={
+                    "working_dir": folder,
+                    "py_modules": [str(Path(crossfuse.__file__).parent)],
+                    "env_vars": variables | {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS)},
+                },
+            )
+    sent = f", with {', '.join(standard | chosen)}" if standard or chosen else ""
+    log.info(f"Submitted job {job_id}{sent}")
+    try:
+        accepted = ACCEPTED if command[0] == "train" else ""
+        return follow(client, job_id, lambda line: detach and line.startswith(accepted))
+    except KeyboardInterrupt:
+        log.info(f"The job goes on. See it with `crossfuse job follow {job_id}`, or `job stop` it.")
+        raise
+
+
+def _with_config_in(folder: Path, arguments: list[str]) -> list[str]:
+    """Checks the config here, and ships it with its overrides applied and its paths absolute."""
+    command, *rest = arguments
+    options: list[str] = []
+    positional: list[str] = []
+    for before, word in zip(arguments, rest, strict=False):
+        is_value = before.startswith("--") and "=" not in before and before not in _FLAGS
+        (options if word.startswith("-") or is_value else positional).append(word)
+    config, overrides = split_overrides(positional)
+    if command not in ("train", "plan") or config is None:
+        return arguments
+    from crossfuse.pipeline.config_file import load_config
+
+    resolved = load_config(config, overrides).resolved()
+    (folder / "config.yaml").write_text(yaml.safe_dump(resolved, sort_keys=False))
+    return [command, "config.yaml", *options]

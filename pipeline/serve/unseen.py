@@ -1,0 +1,35 @@
+"""Notices a column whose ids the model doesn't know, as when they are spelt another way."""
+
+import logging
+
+import numpy as np
+import pyarrow as pa
+
+from crossfuse.pipeline.data.encoders import UNSEEN_ROW, Encoders
+
+# The share of unseen ids must be this far above training's, over at least this many lookups.
+MARGIN = 0.5
+MIN_LOOKUPS = 50
+
+log = logging.getLogger(__name__)
+
+
+class UnseenIds:
+    def __init__(self, encoders: Encoders) -> None:
+        self._encoders = encoders
+        self._counts = np.zeros((len(encoders.lookups), 2), np.int64)
+
+    def count(self, encoded: pa.RecordBatch) -> None:
+        for counts, column in zip(self._counts, encoded.columns, strict=False):
+            rows = (column.flatten() if pa.types.is_large_list(column.type) else column).to_numpy()
+            counts += np.count_nonzero(rows == UNSEEN_ROW), len(rows)
+
+    def warn(self) -> None:
+        for field, (unseen, lookups) in enumerate(self._counts):
+            frequencies = self._encoders.tables[self._encoders.table_of_field[field]].frequencies
+            usual = frequencies[UNSEEN_ROW] / frequencies.sum()
+            if lookups >= MIN_LOOKUPS and unseen / lookups > usual + MARGIN:
+                log.warning(
+                    f"{unseen / lookups:.0%} of the ids in {self._encoders.lookups[field].column!r} "
+                    f"are new to the model, against {usual:.0%} in training. Check their spelling."
+                )

@@ -1,0 +1,42 @@
+"""A run's artifacts. Folders and buckets go through pyarrow; other stores through MLflow."""
+
+import tempfile
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
+from urllib.parse import urlparse
+from urllib.request import url2pathname
+
+from crossfuse.pipeline.storage import Folder
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import RunInfo
+
+
+def put(client: "MlflowClient", run: "RunInfo", name: str, contents: bytes) -> None:
+    path = PurePosixPath(name)
+    if folder := _as_folder(run.artifact_uri):
+        folder.write(name, contents)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, path.name).write_bytes(contents)
+        parent = str(path.parent) if path.parent.name else None
+        client.log_artifact(run.run_id, f"{scratch}/{path.name}", parent)
+
+
+def fetch(uri: str, into: Path, tracking_uri: str | None = None) -> Path:
+    """A local folder is used where it is."""
+    if uri.startswith("s3://"):
+        Folder(uri.rstrip("/")).download(into)
+        return into
+    if folder := _as_folder(uri):
+        return Path(folder.location)
+    from mlflow.artifacts import download_artifacts
+
+    return Path(download_artifacts(uri, dst_path=str(into), tracking_uri=tracking_uri))
+
+
+def _as_folder(uri: str) -> Folder | None:
+    if uri.startswith("file:"):
+        return Folder(url2pathname(urlparse(uri).path))
+    return Folder(uri) if uri.startswith(("s3://", "/")) else None

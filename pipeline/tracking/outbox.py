@@ -1,0 +1,97 @@
+"""Sends to MLflow on a thread of its own, and keeps whatever the server doesn't take."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import TypeVar
+
+from crossfuse.pipeline.errors import OutageError
+from crossfuse.pipeline.tracking.store import describe, is_refusal
+
+# A request for each report would load the server, and draw the same curves.
+ROUND_SECONDS = 3.0
+
+Result = TypeVar("Result")
+
+log = logging.getLogger(__name__)
+
+
+class Outbox:
+    """Each delivery must be safe to repeat: an answer can be lost after the server has acted.
+
+    `each_round` goes first in every round. If it is refused before the server was ever missed,
+    the settings are wrong, and `problem` holds the error.
+    """
+
+    def __init__(self, each_round: Callable[[], None]) -> None:
+        self._each_round = each_round
+        self._waiting: deque[Callable[[], None]] = deque()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._keep_sending, name="mlflow", daemon=True)
+        self._is_down = False
+        self._rounds = 0
+        self.problem: Exception | None = None
+
+    def add(self, delivery: Callable[[], None]) -> None:
+        self._waiting.append(delivery)
+
+    def start(self) -> None:
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def send_once(self) -> None:
+        try:
+            self._send()
+        except Exception as error:
+            if self._rounds == 0 and is_refusal(error):
+                self.problem = error
+            elif not self._is_down:
+                self._is_down = True
+                log.warning(f"{describe(error)} Training goes on, and its metrics will follow.")
+        self._rounds += 1
+
+    def stop(self) -> None:
+        self._closing.set()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def close(self, patience: float) -> None:
+        """Sends all that is left, or raises OutageError after `patience` seconds of trying."""
+        self.stop()
+        patiently(self._send, patience)
+
+    def _keep_sending(self) -> None:
+        self.send_once()
+        while not self._closing.wait(ROUND_SECONDS):
+            self.send_once()
+
+    def _send(self) -> None:
+        self._each_round()
+        while self._waiting:
+            try:
+                self._waiting[0]()
+            except Exception as error:
+                if not is_refusal(error):
+                    raise
+                log.warning(f"{describe(error)} That entry is left out of the run.")
+            self._waiting.popleft()
+        if self._is_down:
+            self._is_down = False
+            log.info("MLflow is back, and has caught up.")
+
+
+def patiently(call: Callable[[], Result], patience: float) -> Result:
+    """Repeats a call until it works, is refused, or has been failing for `patience` seconds."""
+    deadline = None
+    while True:
+        try:
+            return call()
+        except Exception as error:
+            if deadline is None and patience and not is_refusal(error):
+                log.warning(f"{describe(error)} Trying for {patience:g} s more.")
+            deadline = deadline or time.monotonic() + patience
+            if is_refusal(error) or time.monotonic() >= deadline:
+                raise OutageError(describe(error)) from None
+            time.sleep(ROUND_SECONDS)

@@ -1,0 +1,116 @@
+"""How many workers to start, and waiting until the cluster has room for them."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ray
+from ray._private.state import available_resources_per_node
+from ray.util import placement_group, remove_placement_group
+
+from crossfuse.pipeline.config import ClusterConfig
+from crossfuse.pipeline.errors import RunError
+
+QUIET_SECONDS = 5.0
+GIVE_UP_SECONDS = 3600.0
+
+Resources = dict[str, float]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Workers:
+    count: int
+    use_gpu: bool
+    cpus_each: int
+
+    @property
+    def bundle(self) -> Resources:
+        return {"CPU": self.cpus_each} | ({"GPU": 1} if self.use_gpu else {})
+
+    def room_on(self, node: Resources) -> int:
+        return int(min(node.get(name, 0) // amount for name, amount in self.bundle.items()))
+
+    def sized_for(self, nodes: Sequence[Resources]) -> "Workers":
+        """With as many cores each as these nodes allow."""
+        most = int(max((node.get("CPU", 0) for node in nodes), default=1))
+        for cpus in range(most, 1, -1):
+            workers = replace(self, cpus_each=cpus)
+            if sum(map(workers.room_on, nodes)) >= self.count:
+                return workers
+        return replace(self, cpus_each=1)
+
+
+def wants_gpu(config: ClusterConfig, gpus: int) -> bool:
+    return config.device == "cuda" or (config.device == "auto" and gpus > 0)
+
+
+def live_nodes() -> list[Resources]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def wanted_workers(config: ClusterConfig) -> Workers:
+    nodes = live_nodes()
+    gpus = int(sum(node.get("GPU", 0) for node in nodes))
+    use_gpu = wants_gpu(config, gpus)
+    count = config.workers or max(gpus if use_gpu else 1, config.min_workers)
+    return Workers(count, use_gpu, 1).sized_for(nodes)
+
+
+def wait_for_room(preferred: Workers, least: int, patience: float) -> Workers:
+    """Gives `preferred` if it fits within `patience` seconds, or else as many as fit."""
+    began, is_announced = time.monotonic(), False
+    with _asking_for(preferred) as request:
+        while not request.wait(QUIET_SECONDS):
+            waited = time.monotonic() - began
+            if not is_announced:
+                is_announced = True
+                log.warning(
+                    f"The cluster has no room for {preferred.count} workers. Waiting; after "
+                    f"{patience:g} s, {least} will do."
+                )
+            free = list(available_resources_per_node().values())
+            count = min(sum(map(replace(preferred, cpus_each=1).room_on, free)), preferred.count)
+            if waited >= patience and count >= least:
+                smaller = replace(preferred, count=count).sized_for(free)
+                with _asking_for(smaller) as fallback:
+                    if fallback.wait(QUIET_SECONDS):
+                        return smaller
+            if waited >= max(patience, GIVE_UP_SECONDS):
+                device = "GPU" if preferred.use_gpu else "CPU"
+                raise RunError(
+                    f"The cluster had no room for {least} {device} worker(s) in an hour."
+                )
+    return preferred
+
+
+@contextmanager
+def _asking_for(workers: Workers) -> Iterator[Any]:
+    """A placement group is granted when there is room, and until then drives the autoscaler."""
+    request = placement_group([workers.bundle] * workers.count)
+    try:
+        yield request
+    finally:
+        remove_placement_group(request)
+
+
+class Vacancies:
+    """Keeps asking for the workers that a shrunken run lacks."""
+
+    def __init__(self) -> None:
+        self._requests: list[Any] = []
+
+    def ask_for(self, workers: Workers, count: int) -> None:
+        self._requests = [placement_group([workers.bundle]) for _ in range(count)]
+
+    def granted(self) -> int:
+        tables = map(ray.util.placement_group_table, self._requests)
+        return sum(table["state"] == "CREATED" for table in tables)
+
+    def withdraw(self) -> None:
+        while self._requests:
+            remove_placement_group(self._requests.pop())

@@ -1,0 +1,99 @@
+"""What the driver hears from the workers. Checkpoints and the run's record store some of these."""
+
+from dataclasses import dataclass
+
+from crossfuse.pipeline.metrics import Curve
+from crossfuse.pipeline.train.tables import Placement
+
+Metrics = dict[str, float | None]
+
+
+@dataclass(frozen=True)
+class Progress:
+    """`step` counts from the start of the run. The rest covers the steps since the last report."""
+
+    step: int
+    loss: float
+    rows_per_second: float
+    learning_rate: float
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    rows: int
+    metrics: Metrics
+    roc: Curve
+    calibration: Curve
+
+
+@dataclass(frozen=True)
+class EpochEnded:
+    epoch: int
+    step: int
+    train_loss: float
+    valid: Metrics
+    is_best: bool
+
+
+History = list[Progress | EpochEnded]
+
+
+@dataclass(frozen=True)
+class Launched:
+    """Ray is starting the workers, which leaves the driver idle for some seconds."""
+
+
+@dataclass(frozen=True)
+class Started:
+    """`step` steps were done before, and `history` has their events: a driver may have died."""
+
+    workers: int
+    hosts: int
+    device: str
+    steps_per_epoch: int
+    tower_parameters: int
+    plan: list[Placement]
+    versions: dict[str, str]
+    step: int
+    history: History
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A checkpoint is committed."""
+
+    step: int
+
+
+@dataclass(frozen=True)
+class Incident:
+    """Something went wrong, and the run carries on."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The evaluations, by split, are of the best epoch, whose weights are in `checkpoint`."""
+
+    epochs: int
+    best_epoch: int
+    checkpoint: str
+    steps: int
+    rows_trained: int
+    rows_per_second: float
+    checkpoint_seconds: float
+    peak_memory_mb: float
+    evaluations: dict[str, Evaluation]
+    history: History
+
+    @property
+    def metrics(self) -> Metrics:
+        return {
+            f"{split}_{name}": value
+            for split, evaluation in self.evaluations.items()
+            for name, value in evaluation.metrics.items()
+        }
+
+
+Event = Launched | Started | Progress | EpochEnded | Saved | Incident | Outcome

@@ -1,0 +1,72 @@
+"""The memory that workers have."""
+
+import resource
+import socket
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """A group of like workers.
+
+    The bytes are one worker's: its share of its host, and its card or 0. `workers_per_host` is 1
+    if the hosts differ in that.
+    """
+
+    workers: int
+    hosts: int
+    host_bytes: int
+    gpu_bytes: int
+    workers_per_host: int
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.gpu_bytes else "cpu"
+
+
+def host_memory() -> tuple[int, int]:
+    """The total and the free bytes, within a container's limit."""
+    memory = psutil.virtual_memory()
+    with suppress(OSError, ValueError):
+        limit = int((_CGROUP / "memory.max").read_text())
+        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        return min(limit, memory.total), min(limit - int(usage["anon"]), memory.available)
+    return memory.total, memory.available
+
+
+def gpu_memory(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+
+
+def local_hardware(workers: int, per_host: int, use_gpu: bool) -> Hardware:
+    """Workers on hosts like this one."""
+    gpu_bytes = gpu_memory(torch.device("cuda", 0)) if use_gpu else 0
+    even = per_host if workers % per_host == 0 else 1
+    return Hardware(workers, -(-workers // per_host), host_memory()[0] // per_host, gpu_bytes, even)
+
+
+def group_hardware(device: torch.device) -> Hardware:
+    """The process group, with every worker taken to be like the one that has least."""
+    everyone = [("", 0, 0)] * dist.get_world_size()
+    dist.all_gather_object(everyone, (socket.gethostname(), host_memory()[0], gpu_memory(device)))
+    hosts = [host for host, _, _ in everyone]
+    sharing = {hosts.count(host) for host in hosts}
+    per_host = sharing.pop() if len(sharing) == 1 else 1
+    least = min(total // hosts.count(host) for host, total, _ in everyone)
+    gpu_bytes = min(gpu for _, _, gpu in everyone)
+    return Hardware(len(hosts), len(set(hosts)), least, gpu_bytes, per_host)
+
+
+def peak_memory_mb(device: torch.device) -> float:
+    """The largest resident memory that any worker has had."""
+    peak = torch.tensor(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, device=device)
+    dist.all_reduce(peak, dist.ReduceOp.MAX)
+    return peak.item() * 1024 / 1e6

@@ -1,0 +1,153 @@
+"""What a driver stores about its run, so that another driver can finish it."""
+
+import hashlib
+import json
+import uuid
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from crossfuse.pipeline.config import Config
+from crossfuse.pipeline.errors import InputError, OutageError, RunError
+from crossfuse.pipeline.files import home
+from crossfuse.pipeline.storage import Folder, absolute
+from crossfuse.pipeline.train.checkpoint import Checkpoint
+from crossfuse.pipeline.train.events import Outcome, Started
+from crossfuse.pipeline.train.job import Job
+from crossfuse.pipeline.train.prepare import CheckedData
+from crossfuse.pipeline.train.run_folder import RunFolder
+from crossfuse.pipeline.train.sealed import DamagedError, read_checked, read_sealed, write_sealed
+
+RECORD_FILE = "run.json"
+_SHAPING_SPLITS = ("train", "valid")
+_LOCATIONS = ("data.train", "data.valid", "data.test")
+
+
+@dataclass
+class Record:
+    """`blueprint` has the checksums of the fitted encoders' files."""
+
+    key: str
+    config: dict[str, Any]
+    fingerprints: dict[str, str]
+    rows: dict[str, int]
+    batch_size: int
+    uses_mlflow_server: bool
+    blueprint: dict[str, int] = field(default_factory=dict)
+    resumed_from: list[int] = field(default_factory=list)
+    incidents: list[str] = field(default_factory=list)
+    started: Started | None = None
+    outcome: Outcome | None = None
+    model_uri: str | None = None
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    folder: RunFolder
+    record: Record
+
+    @classmethod
+    def create(cls, data: CheckedData, uses_mlflow_server: bool) -> "StoredRun":
+        config, owner = data.config, uuid.uuid4().hex
+        key = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{owner[:8]}"
+        root = Folder(config.checkpoint.path or str(home() / "runs")) / config.name / key
+        record = Record(
+            key,
+            config.resolved(),
+            data.fingerprints,
+            data.rows,
+            data.batch_size,
+            uses_mlflow_server,
+        )
+        run = cls(RunFolder(root, owner), record)
+        try:
+            run.folder.claim()
+        except OutageError:
+            raise
+        except RunError as error:
+            raise InputError(f"{error} Set another checkpoint.path.") from None
+        run.save()
+        return run
+
+    @classmethod
+    def open(cls, location: str) -> "StoredRun":
+        root = Folder(absolute(location))
+        try:
+            return cls(RunFolder(root, uuid.uuid4().hex), read_sealed(root, RECORD_FILE, Record))
+        except (DamagedError, OSError) as error:
+            raise InputError(f"{location} holds no run to resume: {error}.") from None
+
+    def save(self) -> None:
+        self.folder.check_owner()
+        write_sealed(self.folder.root, RECORD_FILE, self.record)
+
+    def check_same_model(self, config: Config) -> None:
+        before, now = _shaping_keys(self.record.config), _shaping_keys(config.resolved())
+        if config.features is None:
+            before = {key: value for key, value in before.items() if not key.startswith("features")}
+        if config.data.positive is None:
+            del before["data.positive"], now["data.positive"]
+        for key in before | now:
+            if before.get(key) != now.get(key):
+                raise InputError(
+                    f"The run was started with {key}={json.dumps(before.get(key))}, and can't "
+                    f"resume with {json.dumps(now.get(key))}. Put it back, or start a new run."
+                )
+
+    def adopt(self, data: CheckedData) -> None:
+        """Takes the settings of this driver. Only the test rows may be others than before."""
+        for split in _SHAPING_SPLITS:
+            if self.record.fingerprints.get(split) != data.fingerprints.get(split):
+                raise InputError(
+                    f"data.{split} is not the data that the run was started with: files were "
+                    "added, removed, renamed or rewritten. Point it at those, or start a new run."
+                )
+        self.record.config, self.record.fingerprints = data.config.resolved(), data.fingerprints
+        self.record.rows = data.rows
+
+    def make_job(self, data: CheckedData) -> Job:
+        """Fits and stores the encoders, unless an earlier driver did."""
+        record, folder = self.record, self.folder.blueprint
+        if record.blueprint:
+            try:
+                list(self._blueprint_files())
+            except DamagedError:
+                # Fitting repeats itself exactly. If it didn't, the identity would show that.
+                record.blueprint = {}
+        if not record.blueprint:
+            for name, contents in data.fit().files().items():
+                folder.write(name, contents)
+                record.blueprint[name] = zlib.crc32(contents)
+            self.save()
+        fingerprints = [record.fingerprints.get(split) for split in _SHAPING_SPLITS]
+        shaping = [_shaping_keys(record.config), fingerprints, record.blueprint]
+        identity = hashlib.sha256(json.dumps(shaping, sort_keys=True).encode()).hexdigest()[:32]
+        splits = data.splits["train"], data.splits["valid"], data.splits.get("test")
+        return Job(data.config, self.folder, identity, record.batch_size, *splits)
+
+    def model_files(self, checkpoint: str) -> Iterator[tuple[str, bytes]]:
+        """A checkpoint as a model, one checked file at a time."""
+        yield from self._blueprint_files()
+        stored = Checkpoint(self.folder.checkpoints / checkpoint)
+        for file in stored.manifest().files:
+            if file.is_in_model:
+                yield file.name, stored.read(file)
+
+    def _blueprint_files(self) -> Iterator[tuple[str, bytes]]:
+        for name, crc32 in self.record.blueprint.items():
+            yield name, read_checked(self.folder.blueprint, name, crc32)
+
+
+def _shaping_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that decide what is learnt. The others may change when a run is resumed."""
+    keys = {"name": config["name"], "checkpoint.path": config["checkpoint"]["path"]}
+    for section in ("data", "model", "train"):
+        keys |= {f"{section}.{key}": value for key, value in config[section].items()}
+    if features := config["features"]:
+        keys["features"] = list(features)
+        for column, feature in features.items():
+            shaping = feature.keys() - {"sharding", "gpu_cache"}
+            keys |= {f"features.{column}.{key}": feature[key] for key in sorted(shaping)}
+    return {key: value for key, value in keys.items() if key not in _LOCATIONS}

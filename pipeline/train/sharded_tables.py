@@ -1,0 +1,158 @@
+"""One worker's part of the tables, on TorchRec."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torchrec import KeyedJaggedTensor
+from torchrec.distributed import DistributedModelParallel
+
+from crossfuse.pipeline.config import TrainConfig
+from crossfuse.pipeline.data.batch import Batch
+from crossfuse.pipeline.errors import NoRoomError
+from crossfuse.pipeline.serve.blocks import WEIGHTS, Block
+from crossfuse.pipeline.train.copied_tables import CopiedTables
+from crossfuse.pipeline.train.machine import Hardware
+from crossfuse.pipeline.train.pulse import PULSE
+from crossfuse.pipeline.train.sharding import (
+    TableSharder,
+    placements,
+    plan_tables,
+    unsharded_tables,
+)
+from crossfuse.pipeline.train.tables import Table
+
+INITIAL_STD = 1e-4
+INITIAL_BLOCK_ROWS = 1 << 14
+
+
+class ShardedTables:
+    """Call `initialise`, or fill `blocks`, before the first lookup."""
+
+    def __init__(
+        self,
+        tables: Sequence[Table],
+        config: TrainConfig,
+        batch_size: int,
+        hardware: Hardware,
+        device: torch.device,
+    ) -> None:
+        self._tables = tables
+        self._config = config
+        self._fields = [f"f{n}" for n in range(sum(len(table.fields) for table in tables))]
+        plan = _agreed_plan(tables, config, batch_size, hardware)
+        self.placements = placements(plan, tables, config.table_optimizer, hardware)
+        self._model = DistributedModelParallel(
+            unsharded_tables(tables),
+            device=device,
+            plan=plan,
+            sharders=[TableSharder(config)],
+            init_data_parallel=False,
+        )
+        self._collection = self._model.module["tables"]
+        # TorchRec's state dicts name a fused table's state unlike a copied one's, so we take both
+        # from the kernels.
+        lookups = self._collection._lookups if tables else []
+        lookups[:] = map(_without_ddp, lookups)
+        self._kernels = [kernel for lookup in lookups for kernel in lookup._emb_modules]
+        self._copied = {
+            kernel: CopiedTables(config.table_optimizer, kernel.emb_module.weights, tables[0].width)
+            for kernel in self._kernels
+            if kernel.config.compute_kernel.value == "dense"
+        }
+
+    def look_up(self, batch: Batch, width: int) -> Tensor:
+        """Each field's summed rows: [rows, fields, width]."""
+        if not self._fields:
+            return batch.numbers.new_zeros(batch.rows, 0, width)
+        bags = KeyedJaggedTensor(self._fields, batch.ids, lengths=batch.lengths.flatten())
+        pooled = self._collection(bags).to_dict()
+        return torch.stack([pooled[field] for field in self._fields], 1)[: batch.rows, :, :width]
+
+    def set_rate(self, rate: float) -> None:
+        """The fused kernels read it at the lookup, and update their rows in the backward pass."""
+        for kernel in self._kernels:
+            if kernel not in self._copied:
+                kernel.emb_module.set_learning_rate(rate)
+
+    def update_copies(self, rate: float, step: int) -> None:
+        for optimizer in self._copied.values():
+            optimizer.step(rate, step)
+
+    def blocks(self, copies: bool = True) -> dict[Block, Tensor]:
+        """Views of this worker's weights and optimizer state. After a write, call `rewritten`."""
+        blocks = {}
+        for kernel in self._kernels:
+            if kernel in self._copied and not copies:
+                continue
+            kernel.flush()
+            shards, weights = kernel.config.embedding_tables, kernel.split_embedding_weights()
+            for shard, rows, state in zip(shards, weights, self._state(kernel), strict=True):
+                corner = shard.local_metadata.shard_offsets if shard.local_metadata else (0, 0)
+                for name, values in {WEIGHTS: rows, **state}.items():
+                    if len(values):
+                        block = Block(name, int(shard.name[1:]), *corner)
+                        blocks[block] = values.detach().view(len(rows), -1)
+        return blocks
+
+    def rewritten(self, step: int) -> None:
+        """Empties the GPU caches, and tells fused Adam how many steps its state has seen."""
+        for kernel in self._kernels:
+            if kernel not in self._copied:
+                kernel.purge()
+                kernel.emb_module.set_optimizer_step(step)
+
+    def initialise(self) -> None:
+        """The values depend on the seed and the column's name, not on the plan."""
+        for block, values in self.blocks().items():
+            if block.state == WEIGHTS:
+                _draw(values, block, self._tables[block.table], self._config.seed)
+            else:
+                values.zero_()
+        self.rewritten(0)
+
+    def _state(self, kernel: Any) -> list[dict[str, Tensor]]:
+        if kernel not in self._copied:
+            return kernel.emb_module.get_optimizer_state()
+        rows = [shard.local_rows for shard in kernel.config.embedding_tables]
+        state = {name: values.split(rows) for name, values in self._copied[kernel].state.items()}
+        return [{name: state[name][place] for name in state} for place in range(len(rows))]
+
+
+def _without_ddp(lookup: Any) -> Any:
+    """DistributedDataParallel rounds its first step unlike the others, and so a resumed one."""
+    if not isinstance(lookup, DistributedDataParallel):
+        return lookup
+    lookup._remove_autograd_hooks()
+    return lookup.module
+
+
+def _agreed_plan(*arguments: Any) -> Any:
+    """With TorchRec's `collective_plan`, a failure raises on one worker and the others hang."""
+    result: list[Any] = [None]
+    if dist.get_rank() == 0:
+        try:
+            result = [plan_tables(*arguments)]
+        except NoRoomError as error:
+            result = [error]
+    dist.broadcast_object_list(result)
+    if isinstance(result[0], NoRoomError):
+        raise result[0]
+    return result[0]
+
+
+def _draw(values: Tensor, block: Block, table: Table, seed: int) -> None:
+    """Each run of rows has a seed of its own, so a shard draws only the runs that it overlaps."""
+    first, last = block.first_row, block.first_row + len(values)
+    columns = slice(block.first_column, block.first_column + values.shape[1])
+    for start in range(first - first % INITIAL_BLOCK_ROWS, last, INITIAL_BLOCK_ROWS):
+        random = np.random.default_rng([seed, zlib.crc32(table.column.encode()), start])
+        shape = min(INITIAL_BLOCK_ROWS, last - start), table.width
+        drawn = random.standard_normal(shape, np.float32)[max(first - start, 0) :, columns]
+        values[max(start - first, 0) :][: len(drawn)].copy_(torch.from_numpy(drawn * INITIAL_STD))
+        PULSE.beat()

@@ -1,0 +1,42 @@
+"""How far a run has come: all of a checkpoint but its tensors."""
+
+from dataclasses import astuple, dataclass, field
+
+from crossfuse.pipeline.train.events import Evaluation, History
+from crossfuse.pipeline.train.schedule import Standing
+
+
+@dataclass(frozen=True)
+class Sums:
+    """Over some steps, and all of the workers."""
+
+    loss: float = 0.0
+    weight: float = 0.0
+    rows: int = 0
+    seconds: float = 0.0
+
+    def __add__(self, other: "Sums") -> "Sums":
+        return Sums(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+    @property
+    def mean_loss(self) -> float:
+        return self.loss / (self.weight or 1)
+
+    @property
+    def rows_per_second(self) -> float:
+        return self.rows / self.seconds
+
+
+@dataclass
+class TrainingState:
+    """`step` is also the reader's position, and seeds dropout."""
+
+    step: int = 0
+    standing: Standing = field(default_factory=Standing)
+    unreported: Sums = Sums()
+    epoch: Sums = Sums()
+    total: Sums = Sums()
+    checkpoint_seconds: float = 0.0
+    best_checkpoint: str | None = None
+    best_valid: Evaluation | None = None
+    history: History = field(default_factory=list)

@@ -1,0 +1,91 @@
+"""The tables that a job needs, and what they weigh. It needs no TorchRec."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from crossfuse.models.network import table_width
+from crossfuse.pipeline.config import Config, Sharding
+from crossfuse.pipeline.data.encoders import Encoders
+from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.serve.blocks import stored_width
+
+# A worker keeps each known id's key, its frequency and its share of the L2 penalty.
+VOCABULARY_BYTES_PER_ID = 16
+
+
+@dataclass(frozen=True)
+class Table:
+    """`fields` are the places, among the lookups, of the columns that use it."""
+
+    column: str
+    fields: tuple[int, ...]
+    rows: int
+    width: int
+    sharding: Sharding
+    gpu_cache: float | None
+    vocabulary_bytes: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a rectangle of one table lives, and its memory with the optimizer's state."""
+
+    column: str
+    sharding: str
+    kernel: str
+    worker: int
+    first_row: int
+    rows: int
+    first_column: int
+    width: int
+    host_bytes: int
+    gpu_bytes: int
+
+
+def fitted_rows(encoders: Encoders) -> dict[str, int]:
+    return {encoder.column: encoder.table_rows for encoder in encoders.lookups}
+
+
+def describe_tables(config: Config, rows: Mapping[str, int]) -> list[Table]:
+    """`rows` gives the size of the table of each column that is looked up, in their order."""
+    features = config.features
+    assert features is not None
+    owners = [features[column].table or column for column in rows]
+    return [
+        Table(
+            column,
+            tuple(field for field, owner in enumerate(owners) if owner == column),
+            rows[column],
+            stored_width(table_width(config.model)),
+            features[column].sharding or config.cluster.sharding,
+            features[column].gpu_cache,
+            rows[column] * VOCABULARY_BYTES_PER_ID * (features[column].encoding != "hash"),
+        )
+        for column in rows
+        if features[column].table is None
+    ]
+
+
+def floats_per_weight(optimizer: str, width: int) -> float:
+    """The weight, and the optimizer's state for it."""
+    return {"adagrad": 2, "rowwise_adagrad": 1 + 1 / width, "adam": 3}[optimizer]
+
+
+def check_device_options(config: Config, use_gpu: bool) -> None:
+    """Refuses the table options that this kind of device can't honour."""
+    for column, feature in (config.features or {}).items():
+        if feature.gpu_cache and not use_gpu:
+            raise InputError(f"features.{column}.gpu_cache needs GPU workers. Set it to null.")
+    if config.train.table_optimizer != "adam":
+        return
+    for key, sharding in config.chosen_shardings().items():
+        if use_gpu and sharding == "data_parallel":
+            raise InputError(
+                f"{key} can't be data_parallel with Adam on GPUs: a copied table would move rows "
+                "that a sharded one leaves alone. Remove it, or use adagrad on the tables."
+            )
+        if not use_gpu and sharding != "data_parallel":
+            raise InputError(
+                f"{key} can't be {sharding} with Adam on CPUs, which has no kernel for sharded "
+                "tables. Remove it, or set train.table_optimizer=adagrad."
+            )
