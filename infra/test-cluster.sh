@@ -22,4 +22,4 @@ if [ ! -e "$servers/installed" ]; then
 fi
 
 PATH=$PWD/.venv/bin:$servers/bin:$PATH exec unshare --net --pid --mount-proc --kill-child \
-    sh -c 'pytest tests/cluster -o norecursedirs= "$@"' - "$@"
+    sh -c 'pytest tests/cluster "$@"' - "$@"

@@ -115,8 +115,8 @@ class FeatureConfig(Section):
     @model_validator(mode="after")
     def _encoding_fits_kind(self) -> Self:
         if self.encoding not in ENCODINGS[self.kind]:
-            choices = " or ".join(ENCODINGS[self.kind])
-            raise ValueError(f"the encoding of kind {self.kind} must be {choices}")
+            choices = ", ".join(ENCODINGS[self.kind])
+            raise ValueError(f"the encoding of kind {self.kind} must be one of {choices}")
         return self
 
     def idle_keys(self) -> dict[str, str]:

@@ -90,10 +90,10 @@ def _apply(tree: dict[str, Any], override: str) -> None:
     value = _parse_value(key, text)
     if value is None and parents == ["features"] and last not in section:
         raise InputError(f"{key}: the config has no such feature.{did_you_mean(last, section)}")
-    if parents[:1] == ["features"] and len(parents) == 2 and last == "kind":
+    is_kind = parents[:1] == ["features"] and len(parents) == 2 and last == "kind"
+    if is_kind and (section.get("kind") == "number") != (value == "number"):
         # Ids and numbers have no encoding in common, so the old one's keys go with it.
-        if (section.get("kind") == "number") != (value == "number"):
-            section.clear()
+        section.clear()
     section[last] = value
 
 

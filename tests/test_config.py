@@ -58,10 +58,28 @@ def test_overrides(load):
     assert (config.model.cin_layers, config.model.batch_norm) == ((8, 4), False)
     assert config.train.learning_rate == 0.0001
     data = config.data
-    assert (data.positive, data.valid, data.train) == (">50K", ["*/day=1 #2.parquet"], ["a", "b"])
+    assert (data.positive, data.valid) == (">50K", [f"{Path.cwd()}/*/day=1 #2.parquet"])
+    assert data.train == [f"{Path.cwd()}/a", f"{Path.cwd()}/b"]
     assert config.features["user.age"].encoding == "log"
     assert (config.features["ad.size"].size, config.features["ad"].size) == (99, 10)
     assert "on" not in config.features
+
+
+def test_another_kind_drops_the_keys_of_the_old_one(load):
+    assert load("features.ad.kind=number").features["ad"].encoding == "bins"
+    assert load("features.ad.kind=ids").features["ad"].size == 10
+
+
+def test_a_column_whose_name_ends_like_a_key_is_taken_whole(load):
+    features = load("features.ad.size=number").features
+    assert (features["ad.size"].kind, features["ad"].size) == ("number", 10)
+
+
+@pytest.mark.parametrize("key", ["cluster.sharding", "features.on.sharding"])
+def test_column_wise_sharding_with_row_wise_adagrad_is_refused(load, key):
+    load(f"{key}=column_wise")
+    with pytest.raises(InputError, match=f"{key} column_wise would give each slice"):
+        load(f"{key}=column_wise", "train.table_optimizer=rowwise_adagrad")
 
 
 def test_null_restores_a_default(load):
@@ -84,7 +102,7 @@ def test_the_resolved_config_loads_as_the_same(load, overrides):
         ("model.batch_size=3", "Did you mean 'train.batch_size'?"),
         ("features.on.sise=3", "Did you mean 'features.on.size'?"),
         ("features.user.aeg=null", "Did you mean 'user.age'?"),
-        ("cluster.zzz=1", "The keys here are workers, device."),
+        ("cluster.zzz=1", "The keys here are workers, device, "),
         ("model.type=dcm", "Did you mean 'dcn'?"),
         ("model.cin_layers=[8]", "applies only to model.type drim"),
         ("model.hidden_layers=8", "should be a list"),
@@ -96,7 +114,15 @@ def test_the_resolved_config_loads_as_the_same(load, overrides):
         ("train={epochs: 2, patience: 1}", "patience has no effect with train.epochs"),
         ("cluster.device=gpu", "'auto', 'cpu' or 'cuda'"),
         ("features.on.bins=4", "bins has no effect with encoding vocabulary"),
-        ("features.on.encoding=log", "vocabulary or hash"),
+        ("features.on.encoding=log", "one of vocabulary, exact, hash"),
+        ("features.on={kind: id, encoding: exact, size: 9}", "size has no effect"),
+        ("features.on.table=add", "Did you mean 'ad'?"),
+        ("features.on.table=user.age", "another feature of ids"),
+        ("features.ad.table=on", "size has no effect in the table of 'on'"),
+        ("features.on={kind: id, gpu_cache: 0.1, sharding: data_parallel}", "not copied"),
+        ("cluster={workers: 2, min_workers: 3}", "must not be above workers"),
+        ("checkpoint.path=s3://key:secret@host/bucket", "with no host or password"),
+        ("data.train=gs://bucket", "Give a path, or s3://"),
         ("features.no=id", "the label 'no' is also listed"),
         ("data.label=null", "data.label is missing"),
         ("name=a/b", "name: use up to"),
@@ -133,7 +159,9 @@ def test_the_reference_lists_every_key():
         "model.": [field.name for options in CATALOG.values() for field in fields(options)],
         "train.": schema.TrainConfig.model_fields,
         "cluster.": schema.ClusterConfig.model_fields,
+        "checkpoint.": schema.CheckpointConfig.model_fields,
+        "tracking.": schema.TrackingConfig.model_fields,
     }
     reference = (Path(__file__).parents[1] / "docs/config.md").read_text()
-    documented = set(re.findall(r"^\| `([\w.]+)` \|", reference, re.MULTILINE))
+    documented = set(re.findall(r"^\| `([\w.]+)` \|[^|\n]*\|[^|\n]+\|$", reference, re.MULTILINE))
     assert documented == {prefix + key for prefix, keys in sections.items() for key in keys}

@@ -106,5 +106,5 @@ def test_stored_encoders_equal_the_fitted_ones(tmp_path):
     job = make_job(click_config(tmp_path))
     fitted = fit_encoders(job.train, job.config.features, 10**9)
     raw = clicks(300, seed=5).to_batches()[0]
-    stored = job.folder.read_blueprint().encoders.encode(raw)
+    stored = Blueprint.read(job.folder.blueprint).encoders.encode(raw)
     assert str(stored.to_pydict()) == str(fitted.encode(raw).to_pydict())

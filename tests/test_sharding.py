@@ -108,7 +108,8 @@ def test_an_exact_table_gives_every_id_a_row_that_survives_a_restart_and_export(
     features = {"user": {"kind": "id", "encoding": "exact"}}
     config = write_config(tmp_path, features, valid=path, test=path, fit_rows=100)
     quick = ["train.table_l2=0", "train.table_learning_rate=0.5", "model.batch_norm=false"]
-    job = make_job(config, "train.epochs=2", "checkpoint.every_steps=30", *quick)
+    saving = ["checkpoint.every_steps=30", "checkpoint.background=false"]
+    job = make_job(config, "train.epochs=2", *saving, *quick)
     train(resharded(job, "row_wise"), 2, stop_before=70)
     trained = train(job)
     assert trained.started.step == 60

@@ -29,7 +29,8 @@ class UnseenIds:
             frequencies = self._encoders.tables[self._encoders.table_of_field[field]].frequencies
             usual = frequencies[UNSEEN_ROW] / frequencies.sum()
             if lookups >= MIN_LOOKUPS and unseen / lookups > usual + MARGIN:
+                column = self._encoders.lookups[field].column
                 log.warning(
-                    f"{unseen / lookups:.0%} of the ids in {self._encoders.lookups[field].column!r} "
-                    f"are new to the model, against {usual:.0%} in training. Check their spelling."
+                    f"{unseen / lookups:.0%} of the ids in {column!r} are new to the model, "
+                    f"against {usual:.0%} in training. Check their spelling."
                 )

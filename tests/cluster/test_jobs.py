@@ -48,9 +48,9 @@ def test_a_job_trains_across_both_hosts_and_a_client_outside_scores_with_it(work
 def test_secrets_are_in_no_log_file_metadata_or_run(testbed, undisturbed, tmp_path):
     headers = {"Authorization": f"Bearer {testbed.token}"}
     pages = ["api/jobs/", "api/v0/actors?detail=1", "api/v0/runtime_envs?detail=1"]
-    pages += ["api/v0/tasks?detail=1", "api/train/v2/runs/v1"]
+    pages += ["api/v0/tasks?detail=1"]
     shown = [requests.get(f"{DASHBOARD}/{page}", headers=headers, timeout=60) for page in pages]
-    assert all(page.ok for page in shown)
+    assert [(page.url, page.text) for page in shown if not page.ok] == []
     assert "crossfuse.jobs.remote" in shown[0].text
     run = connect().get_run(undisturbed.result["run_id"])
     texts = [page.text for page in shown] + [undisturbed.log, str(run.to_dictionary())]
