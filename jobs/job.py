@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from crossfuse.jobs.remote import OUTPUT_PREFIX
+from crossfuse.jobs.summaries import ACCEPTED
 from crossfuse.pipeline.credentials import redacted
 from crossfuse.pipeline.errors import InputError, OutageError, RunError
 from crossfuse.pipeline.tracking.store import RUN_ANNOUNCEMENT
@@ -60,6 +62,8 @@ def connect(address: str | None) -> "JobSubmissionClient":
         raise InputError("Give --address, the URL of Ray's dashboard, such as http://head:8265.")
     from ray.job_submission import JobSubmissionClient
 
+    # It would announce each upload.
+    logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.WARNING)
     with ray_errors():
         return JobSubmissionClient(address)
 
@@ -100,7 +104,11 @@ def _look(client: "JobSubmissionClient", job_id: str) -> tuple[JobResult, list[s
             link = line.removeprefix(RUN_ANNOUNCEMENT)
     code = info.driver_exit_code
     if info.status == "FAILED" and code not in (1, 2):
-        lines.append(f"Ray: {(info.message or 'the job failed').splitlines()[0]}")
+        cause = (info.message or "the job failed").partition(", last available logs")[0]
+        folders = [line.removeprefix(ACCEPTED) for line in lines if line.startswith(ACCEPTED)]
+        lines.append(f"Ray: {cause.splitlines()[0]}")
+        # The driver died without a word, so it hasn't said this itself.
+        lines += [f"To go on, submit: train --resume {shlex.quote(f)}" for f in folders]
     statuses = {"SUCCEEDED": 0, "STOPPED": 130, "FAILED": code if code and code > 0 else 1}
     status = info.status.value
     return JobResult(job_id, status, statuses.get(status), link, "\n".join(output)), lines

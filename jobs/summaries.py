@@ -127,7 +127,8 @@ def of_demo(result: "DemoResult") -> str:
 
 
 def _size(count: int) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"
+    unit, name = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
+    return f"{count / unit:,.1f} {name}"
 
 
 def _metrics_table(columns: Mapping[str, Mapping[str, float | None]]) -> str:

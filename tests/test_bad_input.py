@@ -13,6 +13,7 @@ from crossfuse.jobs import cli
 from crossfuse.pipeline.train import cluster
 
 ROWS = clicks(200)
+ADAM_ON_CPUS = "cluster.device=cpu train.table_optimizer=adam"
 
 
 def changed(column, values):
@@ -100,6 +101,15 @@ def test_nothing_to_learn_from(refused, tmp_path, command, rows, words):
         ("init train --label click --ignore Site -o c", ["Did you mean 'site'?"]),
         ("init train --label click -o train/a.parquet --force", ["one of the input files"]),
         ("init train --label click -o train", ["can't be written"]),
+        ("init train --label click --weight age -o c", ["a.parquet", "'age' holds null"]),
+        ("train", ["Give a CONFIG", "--resume"]),
+        ("train --resume 0123", ["0123 can't be found", "holds no runs"]),
+        ("train --resume train/", ["holds no run to resume"]),
+        ("train config.yaml cluster.device=cpu features.site.gpu_cache=0.1", ["needs GPU"]),
+        (f"train config.yaml {ADAM_ON_CPUS} cluster.sharding=row_wise", ["with Adam on CPUs"]),
+        ("plan config.yaml --hosts 2", ["--host-gb"]),
+        ("plan config.yaml cluster.workers=3 --hosts 2 --host-gb 8", ["divided evenly"]),
+        ("predict models:/clicks/1 train -o scores.csv", ["written as Parquet"]),
         ("evaluate nowhere train", ["nowhere", "not a crossfuse model"]),
         ("predict models:/clicks/1 train -o out", ["holds no runs"]),
         ("predict models:/clicks/1 train -o train/a.parquet", ["one of the input files"]),

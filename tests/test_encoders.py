@@ -9,6 +9,7 @@ from crossfuse.pipeline.data.encoders import NULL_ROW, UNSEEN_ROW
 from crossfuse.pipeline.data.fitting import CommonestIds, fit_encoders
 from crossfuse.pipeline.data.split import count_split
 from crossfuse.pipeline.data.target import Target
+from crossfuse.pipeline.serve.blueprint import Blueprint
 
 
 @pytest.fixture

@@ -23,12 +23,14 @@ def test_kinds_and_left_out_columns(tmp_path):
         "nested": [{"a": 1}] * 1000,
         "paid": [True, False] * 500,
         "secret": range(1000),
+        "__index_level_0__": [n // 2 for n in range(1000)],
     }
     write(tmp_path / "ads/day=2026-01-01/part-0", rows)
     result = crossfuse.init(tmp_path / "ads", "click", tmp_path / "c.yaml", ignore=["secret"])
     numbers = dict.fromkeys(["price", "age", "views", "paid"], "number")
     assert result.features == {"site": "id", "user_id": "id", "tags": "ids"} | numbers
-    assert list(result.left_out) == ["when", "request", "constant", "nothing", "nested", "day"]
+    left_out = ["when", "request", "constant", "nothing", "nested", "day", "__index_level_0__"]
+    assert list(result.left_out) == left_out
     job = make_job(tmp_path / "c.yaml")
     assert (job.config.name, job.config.data.positive) == ("ads", "1")
     assert job.train.rows + job.valid.rows == 1000

@@ -11,6 +11,7 @@ from urllib.parse import urlparse
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 import requests
@@ -92,6 +93,15 @@ def test_predict_equals_the_trainer_in_input_order_however_the_rows_are_stored(j
         write(tmp_path / "new" / name, part, row_group_size=77)
     scores = predict(job.result.model_uri, tmp_path / "new", tmp_path)
     assert scores == pytest.approx(job.trainer_scores, abs=1e-5)
+
+
+def test_ids_that_are_spelt_another_way_get_a_warning(job, tmp_path, caplog):
+    rows = pq.read_table(job.test)
+    predict(job.result.model_uri, job.test, tmp_path)
+    assert "new to the model" not in caplog.text
+    shouted = write(tmp_path / "new", rows.set_column(0, "site", pc.utf8_upper(rows["site"])))
+    predict(job.result.model_uri, shouted, tmp_path)
+    assert "of the ids in 'site' are new to the model" in caplog.text
 
 
 def test_every_way_to_name_the_model(job, tmp_path):

@@ -93,7 +93,8 @@ def test_residual_units_have_the_papers_forms(form, kernels):
 
 EVERY_MODEL = [options() for options in CATALOG.values()] + [
     DRIMOptions(residual_unit="plain", hidden_layers=(10, 7), cin_layers=(3,), linear=False),
-    DRIMOptions(residual_unit="inception", hidden_layers=(64, 32), batch_norm=False),
+    # Wide, since a branch of one channel can start with a dead ReLU.
+    DRIMOptions(residual_unit="inception", hidden_layers=(512, 256), batch_norm=False),
 ]
 
 

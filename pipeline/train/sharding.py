@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -27,7 +28,8 @@ from crossfuse.pipeline.train.tables import Placement, Table, floats_per_weight
 SMALL_TABLE_ROWS = 4096
 # For the towers, the activations, the reader and saving.
 RESERVED_MEMORY_SHARE = 0.2
-DEFAULT_GPU_CACHE = 0.2
+# The share of a table in host memory that a GPU caches: the first of these that fits.
+GPU_CACHES = 0.2, 0.05, 0.01
 EPSILON = 1e-8
 _CACHED = "fused_uvm_caching"
 _FUSED_OPTIMIZERS = {
@@ -47,7 +49,6 @@ class TableSharder(EmbeddingBagCollectionSharder):
                 "optimizer": _FUSED_OPTIMIZERS[self.optimizer],
                 "learning_rate": config.table_learning_rate,
                 "eps": EPSILON,
-                "cache_load_factor": DEFAULT_GPU_CACHE,
             }
         )
 
@@ -87,13 +88,23 @@ def unsharded_tables(tables: Sequence[Table]) -> nn.ModuleDict:
     return nn.ModuleDict({"tables": EmbeddingBagCollection(configs, device=torch.device("meta"))})
 
 
+@contextmanager
+def _without_logging() -> Iterator[None]:
+    """The planner logs, on the root logger too, every copied table and every try that fails."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+@_without_logging()
 def plan_tables(
     tables: Sequence[Table], config: TrainConfig, batch_size: int, hardware: Hardware
 ) -> ShardingPlan:
     if not tables:
         return ShardingPlan({})
-    # It warns of every topology that was not made by Meta's own factory.
-    logging.getLogger("torchrec.distributed.planner").setLevel(logging.ERROR)
     sharder = TableSharder(config)
     # The planner counts the weights alone, so it is offered their share of the memory.
     floats = floats_per_weight(config.table_optimizer, tables[0].width)
@@ -104,26 +115,29 @@ def plan_tables(
         hbm_cap=int(hardware.gpu_bytes / floats) or None,
         ddr_cap=max(int(_host_room(tables, hardware) / floats), 1),
     )
-    constraints = {
-        f"t{place}": _constraints(table, sharder, hardware) for place, table in enumerate(tables)
-    }
     batch_size = -(-batch_size // hardware.workers)
-    planner = EmbeddingShardingPlanner(
-        topology=topology,
-        batch_size=batch_size,
-        enumerator=_SortedEnumerator(topology, batch_size, constraints),
-        storage_reservation=FixedPercentageStorageReservation(RESERVED_MEMORY_SHARE),
-        proposer=[GreedyProposer(), UniformProposer()],
-        constraints=constraints,
-        debug=False,
-    )
-    try:
-        return planner.plan(unsharded_tables(tables), [sharder])
-    except PlannerError:
-        raise NoRoomError(_what_to_change(tables, config, hardware)) from None
+    for gpu_cache in GPU_CACHES if hardware.gpu_bytes else [None]:
+        constraints = {
+            f"t{place}": _constraints(table, sharder, hardware, table.gpu_cache or gpu_cache)
+            for place, table in enumerate(tables)
+        }
+        planner = EmbeddingShardingPlanner(
+            topology=topology,
+            batch_size=batch_size,
+            enumerator=_SortedEnumerator(topology, batch_size, constraints),
+            storage_reservation=FixedPercentageStorageReservation(RESERVED_MEMORY_SHARE),
+            proposer=[GreedyProposer(), UniformProposer()],
+            constraints=constraints,
+            debug=False,
+        )
+        with suppress(PlannerError):
+            return planner.plan(unsharded_tables(tables), [sharder])
+    raise NoRoomError(_what_to_change(tables, config, hardware))
 
 
-def _constraints(table: Table, sharder: TableSharder, hardware: Hardware) -> ParameterConstraints:
+def _constraints(
+    table: Table, sharder: TableSharder, hardware: Hardware, gpu_cache: float | None
+) -> ParameterConstraints:
     wanted: set[str] = {table.sharding}
     offered = sharder.sharding_types(hardware.device)
     if table.sharding == "auto":
@@ -138,7 +152,7 @@ def _constraints(table: Table, sharder: TableSharder, hardware: Hardware) -> Par
         sharding_types=[sharding for sharding in offered if sharding in wanted] or offered,
         min_partition=max(slices, default=4) if table.sharding == "column_wise" else None,
         compute_kernels=[_CACHED] if table.gpu_cache else None,
-        cache_params=CacheParams(load_factor=table.gpu_cache) if table.gpu_cache else None,
+        cache_params=CacheParams(load_factor=gpu_cache) if gpu_cache else None,
     )
 
 
@@ -163,7 +177,7 @@ def placements(
             size = round(4 * rows * width * floats)
             host, gpu = (0, size) if hardware.gpu_bytes else (size, 0)
             if kernel == _CACHED:
-                host, gpu = size, round(4 * rows * width * (table.gpu_cache or DEFAULT_GPU_CACHE))
+                host, gpu = size, round(4 * rows * width * choice.cache_params.load_factor)
             where = table.column, choice.sharding_type, kernel, rank, row, rows, column, width
             found.append(Placement(*where, host, gpu))
     return found
@@ -184,6 +198,8 @@ def _what_to_change(tables: Sequence[Table], config: TrainConfig, hardware: Hard
         changes = ["set train.table_optimizer=adagrad, as Adam copies the tables to every CPU"]
     elif room > 0 and needed > room * hardware.workers:
         changes.append(f"use {math.ceil(needed / room)} such workers or more")
+    if hardware.gpu_bytes:
+        changes.append("give the hosts more memory, for the GPUs to cache from")
     if optimizer != "rowwise_adagrad":
         lighter = needed / floats * floats_per_weight("rowwise_adagrad", tables[0].width)
         changes.append(f"set train.table_optimizer=rowwise_adagrad ({lighter / 1e9:,.1f} GB)")

@@ -44,6 +44,7 @@ def test_a_run_that_is_killed_in_every_way_ends_bit_identical(testbed, workload,
         elif kind == "driver":
             testbed.find("head", DRIVER)[-1].kill()
             assert job.wait() not in (0, 2)
+            assert "To go on, submit: train --resume s3://" in job.log
             job, resumes = workload.resume(run_id), 0
         else:
             worker.kill()

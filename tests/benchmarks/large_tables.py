@@ -1,0 +1,98 @@
+"""Trains, checkpoints, exports and scores large tables, watching each process's anonymous memory.
+
+python tests/benchmarks/large_tables.py [--gb 8] [--rows 1000000] [KEY=VALUE]...
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+import yaml
+
+from crossfuse.pipeline.tracking.store import connect
+
+WORKERS, TABLES = 4, 4
+# With the linear term, a row is 64 floats.
+EMBEDDING_DIM, ROW_BYTES = 63, 256
+LOOK_SECONDS = 0.05
+
+
+def write_rows(path, rows, seed):
+    random = np.random.default_rng(seed)
+    columns = {f"id{n}": random.integers(1 << 40, size=rows) for n in range(1, TABLES)}
+    columns["id0"] = random.zipf(1.2, rows)
+    columns["click"] = random.logistic(size=rows) < columns["id0"] % 3 - 2
+    pq.write_table(pa.table(columns), path, row_group_size=100_000)
+    return path
+
+
+def watched(*arguments):
+    """Runs a command, prints the peak of each kind of its processes, and gives its result."""
+    command = [sys.executable, "-m", "crossfuse", *arguments, "--json"]
+    job, began = psutil.Popen(command, stdout=subprocess.PIPE), time.monotonic()
+    peaks, family, listed_at = Counter(), [job], 0
+    while job.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            if time.monotonic() - listed_at > 1:
+                family, listed_at = [job, *job.children(recursive=True)], time.monotonic()
+        for process in family:
+            with suppress(OSError, TypeError):
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                name = "driver" if process is job else status.split()[1]
+                peaks[name] = max(
+                    peaks[name], 1024 * int(re.search(r"RssAnon:\s*(\d+)", status)[1])
+                )
+        time.sleep(LOOK_SECONDS)
+    if job.returncode:
+        sys.exit(job.returncode)
+    largest = ", ".join(f"{name} {size / 1e9:.2f} GB" for name, size in peaks.most_common(3))
+    print(f"{arguments[0]}: {time.monotonic() - began:.0f} s; {largest}")
+    return json.load(job.stdout)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gb", type=float, default=8)
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("overrides", nargs="*")
+    options = parser.parse_args()
+    table = {"kind": "id", "encoding": "hash", "size": int(options.gb * 1e9 / ROW_BYTES / TABLES)}
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["CROSSFUSE_HOME"] = scratch
+        data = {"train": write_rows(f"{scratch}/train", options.rows, 0), "label": "click"}
+        data["valid"] = write_rows(f"{scratch}/valid", 100_000, 1)
+        tree = {
+            "name": "large",
+            "data": data,
+            "features": {f"id{n}": dict(table) for n in range(TABLES)},
+            "model": {"embedding_dim": EMBEDDING_DIM},
+            "train": {"epochs": 1, "table_optimizer": "rowwise_adagrad"},
+            "cluster": {"workers": WORKERS},
+        }
+        Path(scratch, "config.yaml").write_text(yaml.safe_dump(tree))
+        run = watched("train", f"{scratch}/config.yaml", *options.overrides)
+        scored = watched("evaluate", run["model_uri"], data["valid"])
+        files = Path(scratch, "artifacts").rglob("tables-*")
+        print(f"exported tables: {sum(file.stat().st_size for file in files) / 1e9:.2f} GB")
+        print(
+            f"AUC: trainer {run['metrics']['valid_auc']:.6f}, model {scored['metrics']['auc']:.6f}"
+        )
+        saving = connect().get_run(run["run_id"]).data.metrics["checkpoint_seconds"]
+        training = run["rows_trained"] / run["rows_per_second"]
+        print(f"checkpoints: {saving:.1f} s in {training:.0f} s, {saving / training:.1%}")
+
+
+if __name__ == "__main__":
+    main()

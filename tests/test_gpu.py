@@ -1,0 +1,72 @@
+"""NCCL, caching and resuming, with a worker on every visible card."""
+
+import pytest
+import torch
+from samples import FEATURES, click_config, make_job
+from training import resharded, train
+
+import crossfuse
+
+CARDS = torch.cuda.device_count()
+pytestmark = pytest.mark.skipif(not CARDS, reason="needs a GPU")
+
+# 50 steps. A GPU adds in another order than a CPU, and not always in the same one.
+DETERMINISTIC = ["train.epochs=1", "train.batch_size=40", "model.dropout=0"]
+DETERMINISTIC += ["model.batch_norm=false", "checkpoint.every_steps=20"]
+DETERMINISTIC += ["checkpoint.background=false"]
+TOLERANCE = 1e-4
+CACHED = "features.user_id.gpu_cache=0.01"
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    features = FEATURES | {"user_id": {"kind": "id", "encoding": "hash", "size": 100_000}}
+    return click_config(tmp_path_factory.mktemp("clicks"), features=features)
+
+
+@pytest.fixture(scope="module")
+def on_cpu(config):
+    return pytest.approx(train(make_job(config, *DETERMINISTIC)).scores, abs=TOLERANCE)
+
+
+@pytest.mark.parametrize("sharding", ["table_wise", "row_wise", "column_wise", "data_parallel"])
+def test_every_sharding_over_nccl_gives_the_cpu_s_predictions(config, on_cpu, sharding):
+    trained = train(resharded(make_job(config, *DETERMINISTIC), sharding), CARDS, "cuda")
+    assert (trained.started.device, trained.started.workers) == ("cuda", CARDS)
+    assert trained.scores == on_cpu
+    assert trained.stored_scores() == on_cpu
+
+
+def test_a_table_cached_from_host_memory_trains_and_exports_the_same(config, on_cpu):
+    trained = train(make_job(config, *DETERMINISTIC, CACHED), CARDS, "cuda")
+    kernels = {shard.kernel for shard in trained.started.plan if shard.column == "user_id"}
+    assert kernels == {"fused_uvm_caching"}
+    assert trained.scores == on_cpu
+    assert trained.stored_scores() == on_cpu
+
+
+@pytest.mark.parametrize(
+    "options",
+    [[], [CACHED], ["train.table_optimizer=adam"], ["train.table_optimizer=rowwise_adagrad"]],
+)
+def test_resuming(config, options):
+    whole = train(make_job(config, *DETERMINISTIC, *options), CARDS, "cuda")
+    job = make_job(config, *DETERMINISTIC, *options)
+    train(job, CARDS, "cuda", stop_before=30)
+    resumed = train(job, CARDS, "cuda")
+    assert resumed.started.step == 20
+    assert resumed.scores == pytest.approx(whole.scores, abs=TOLERANCE)
+
+
+def test_a_checkpoint_moves_from_the_cards_to_a_cpu(config, on_cpu):
+    job = make_job(config, *DETERMINISTIC)
+    train(job, CARDS, "cuda", stop_before=30)
+    resumed = train(job)
+    assert (resumed.started.step, resumed.scores) == (20, on_cpu)
+
+
+def test_a_whole_job_on_ray(config):
+    result = crossfuse.train(config, ["model.type=drim", "train.epochs=2", "cluster.device=cuda"])
+    evaluated = crossfuse.evaluate(result.model_uri, config.parent / "test.parquet")
+    assert evaluated.metrics["auc"] == pytest.approx(result.metrics["test_auc"], abs=1e-3)
+    assert evaluated.metrics["auc"] > 0.75

@@ -1,0 +1,83 @@
+"""What a second driver may change, and what it sends to MLflow."""
+
+import json
+import re
+import shutil
+
+import pytest
+from samples import click_config, clicks, write
+
+import crossfuse
+from crossfuse.pipeline.config_file import load_config
+from crossfuse.pipeline.tracking.run import Run, folder_of_run
+from crossfuse.pipeline.train.events import Progress
+from crossfuse.pipeline.train.prepare import check_data
+from crossfuse.pipeline.train.record import StoredRun
+
+
+@pytest.fixture
+def config(tmp_path):
+    return click_config(tmp_path, rows=300)
+
+
+@pytest.fixture
+def stored(config):
+    return StoredRun.create(check_data(load_config(config)), uses_mlflow_server=False)
+
+
+def resume(stored, *overrides):
+    crossfuse.train(None, overrides, resume=str(stored.folder.root))
+
+
+@pytest.mark.parametrize(
+    "override",
+    ["model.embedding_dim=8", "train.seed=1", "features.user_id.size=501", "data.lanes=4"],
+)
+def test_another_model_is_refused(stored, override):
+    key, value = override.split("=")
+    with pytest.raises(crossfuse.InputError, match=f"started with {key}=.* resume with {value}"):
+        resume(stored, override)
+    stored.folder.check_owner()
+
+
+@pytest.mark.parametrize(
+    ("split", "file"),
+    [("train", "train/part-0.parquet"), ("train", "train/more"), ("valid", "valid.parquet")],
+)
+def test_other_data_is_refused(stored, tmp_path, split, file):
+    rows = 300 if split == "train" else 400
+    write(tmp_path / file, clicks(rows, seed=7), row_group_size=300)
+    with pytest.raises(crossfuse.InputError, match=re.escape(f"data.{split} is not the data")):
+        resume(stored)
+
+
+def test_moved_data_other_test_rows_and_another_cluster_are_the_same_run(stored, config, tmp_path):
+    identity = stored.make_job(check_data(load_config(config))).identity
+    moved = shutil.copytree(tmp_path / "train", tmp_path / "moved")
+    changes = [f"data.train={moved}", f"data.test={moved}", "cluster.workers=3"]
+    changes += ["features.site.sharding=row_wise", "checkpoint.every_steps=5"]
+    data, again = check_data(load_config(config, changes)), StoredRun.open(str(stored.folder.root))
+    again.check_same_model(data.config)
+    again.adopt(data)
+    assert again.make_job(data).identity == identity
+
+
+def test_a_record_from_a_later_release_says_to_upgrade(stored, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("crossfuse.pipeline.train.sealed.FORMAT", 2)
+        stored.save()
+    assert json.loads(stored.folder.root.read("run.json"))["format"] == 2
+    with pytest.raises(crossfuse.InputError, match="Upgrade crossfuse"):
+        resume(stored)
+
+
+def test_replayed_steps_reach_mlflow_once_in_one_run(stored):
+    for steps in ([10, 20, 30, 20, 30, 40], [30, 40, 50]):
+        driver = Run(stored)
+        for step in steps:
+            driver.log(Progress(step, 1 / step, 100.0, 0.1))
+        driver.flush(0)
+    (run,) = driver.client.search_runs([driver.info.experiment_id])
+    curve = driver.client.get_metric_history(run.info.run_id, "train_loss")
+    assert sorted(point.step for point in curve) == [10, 20, 30, 40, 50]
+    assert folder_of_run(run.info.run_id) == str(stored.folder.root)
