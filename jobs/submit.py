@@ -18,7 +18,7 @@ from crossfuse.jobs.summaries import ACCEPTED
 from crossfuse.pipeline.credentials import MLFLOW_VARIABLES, S3_VARIABLES, values_of
 from crossfuse.pipeline.errors import InputError, did_you_mean
 
-COMMANDS = ("train", "plan", "evaluate", "predict", "doctor")
+COMMANDS = ("train", "plan", "evaluate", "doctor")
 _FLAGS = ("--json", "--no-data", "--help")
 # Ray would otherwise kill a stopped job after 3 seconds, before it has marked its run.
 STOP_SECONDS = 60
@@ -50,6 +50,12 @@ def submit(
             raise InputError(f"--env {name.partition('=')[0]} {problem}.")
     standard = values_of([*S3_VARIABLES, *MLFLOW_VARIABLES] if credentials else [])
     chosen = {name: os.environ[name] for name in env}
+
+    if "AWS_SESSION_TOKEN" in standard:
+        log.warning(
+            "Your AWS keys are temporary, and a job that uses them stops when they expire. If the "
+            "cluster has a role of its own, add --no-credentials."
+        )
 
     job_id = f"crossfuse-{uuid.uuid4().hex[:12]}"
     with tempfile.TemporaryDirectory() as folder:

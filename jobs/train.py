@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 from crossfuse.jobs.progress import TrainingDisplay
@@ -15,6 +16,8 @@ from crossfuse.pipeline.config_file import load_config, parse_config
 from crossfuse.pipeline.credentials import redacted
 from crossfuse.pipeline.errors import InputError, OutageError, RunError
 from crossfuse.pipeline.files import home, in_ray_job
+from crossfuse.pipeline.storage import is_remote
+from crossfuse.pipeline.tracking.artifacts import is_local
 from crossfuse.pipeline.tracking.outbox import patiently
 from crossfuse.pipeline.tracking.registry import register
 from crossfuse.pipeline.tracking.run import Run, folder_of_run
@@ -24,6 +27,7 @@ from crossfuse.pipeline.train.job import local_paths
 from crossfuse.pipeline.train.prepare import CheckedData, check_data
 from crossfuse.pipeline.train.record import StoredRun
 from crossfuse.pipeline.train.run_folder import TakenOverError
+from crossfuse.pipeline.train.sealed import DamagedError
 from crossfuse.pipeline.train.tables import check_device_options
 
 log = logging.getLogger(__name__)
@@ -68,7 +72,7 @@ def train(
     if in_ray_job() and is_embedded():
         log.warning(f"MLFLOW_TRACKING_URI is not set, so the run stays on this node, in {home()}.")
 
-    with _tracked(stored) as run:
+    with _tracked(stored, is_new=resume is None) as run:
         if data is not None:
             _train_on_ray(data, stored, run)
         return _finish(stored, run, settings.tracking.wait_seconds)
@@ -97,7 +101,7 @@ def _read_config(
 
 
 @contextmanager
-def _tracked(stored: StoredRun) -> Iterator[Run]:
+def _tracked(stored: StoredRun, is_new: bool) -> Iterator[Run]:
     """If the block fails, so does the run, and the user learns how to go on with it."""
     run = Run(stored)
     try:
@@ -111,7 +115,7 @@ def _tracked(stored: StoredRun) -> Iterator[Run]:
             run.abandon()
             raise
         run.fail(error)
-        if isinstance(error, InputError) and stored.record.started is None:
+        if is_new and isinstance(error, InputError) and stored.record.started is None:
             with suppress(RunError, OSError):
                 stored.folder.root.remove()
         elif stored.record.outcome is None or not isinstance(error, RunError):
@@ -120,13 +124,14 @@ def _tracked(stored: StoredRun) -> Iterator[Run]:
 
 
 def _train_on_ray(data: CheckedData, stored: StoredRun, run: Run) -> None:
-    from crossfuse.pipeline.train.capacity import wanted_workers
+    from crossfuse.pipeline.train.capacity import wait_for_a_node, wanted_workers
     from crossfuse.pipeline.train.cluster import ray_session
     from crossfuse.pipeline.train.recovery import Recovery
     from crossfuse.pipeline.train.visibility import check_nodes
 
     cluster = data.config.cluster
     with ray_session(cluster.workers or cluster.min_workers):
+        wait_for_a_node(cluster)
         workers = wanted_workers(cluster)
         check_device_options(data.config, workers.use_gpu)
         check_nodes(local_paths(stored.folder, data.splits), "GPU" if workers.use_gpu else "CPU")
@@ -161,7 +166,7 @@ def _record(stored: StoredRun, event: Event) -> None:
             return
     if note is not None:
         record.incidents.append(f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ} {note}")
-    # The next save catches up. Without this one, a resumed run only repeats some steps.
+    # Without this save, a later driver would only lack a note, or repeat some steps.
     with suppress(OutageError):
         stored.save()
 
@@ -173,28 +178,36 @@ def _finish(stored: StoredRun, run: Run, patience: float) -> TrainResult:
     run.log(record.started)
     run.log(outcome)
 
-    def deliver() -> str:
-        if record.model_uri is None:
-            files = stored.model_files(outcome.checkpoint)
-            record.model_uri = register(run.client, run.info, record.config, files)
+    def end_run() -> None:
         run.client.set_terminated(run.info.run_id)
         stored.save()
-        return record.model_uri
 
     try:
         run.flush(patience)
-        model_uri = patiently(deliver, patience)
+        if record.model_uri is None or record.is_kept:
+            files = patiently(partial(stored.model_files, outcome.checkpoint), patience)
+            record.model_uri = register(run.client, run.info, record.config, files, patience)
+            # A copy on the driver's own disk may go with its node.
+            record.is_kept = is_remote(str(stored.folder.root)) and is_local(run.info.artifact_uri)
+        patiently(end_run, patience)
+    except DamagedError as error:
+        record.outcome = None
+        stored.save()
+        raise RunError(f"The model was damaged in storage: {error}.") from None
     except OutageError as error:
         raise RunError(
             f"The model is trained, but not registered. {error}\nIt is safe in storage, and this "
             f"registers it: {_resume_command(stored)}"
         ) from None
-    with suppress(RunError, OSError):
-        stored.folder.checkpoints.remove()
-        stored.folder.blueprint.remove()
+    if record.is_kept:
+        log.warning(f"MLflow has the model on a local disk, so {stored.folder.root} is kept.")
+    else:
+        with suppress(RunError, OSError):
+            stored.folder.checkpoints.remove()
+            stored.folder.blueprint.remove()
     return TrainResult(
         run.info.run_id,
-        model_uri,
+        record.model_uri,
         outcome.rows_trained,
         outcome.epochs,
         outcome.best_epoch,

@@ -16,7 +16,9 @@ from crossfuse.pipeline.files import atomic
 
 # The pauses double from 50 ms, so a request outlasts an outage of about 50 seconds.
 S3_RETRIES = 11
-_S3_REFUSAL = re.compile(r"ACCESS_DENIED|ACCESS_KEY|SIGNATURE|NO_SUCH_BUCKET|HTTP status 4")
+_S3_REFUSAL = re.compile(
+    r"ACCESS_DENIED|ACCESS_KEY|SIGNATURE|NO_SUCH_BUCKET|ExpiredToken|HTTP status 4(?!08|29)"
+)
 
 
 def is_remote(location: str) -> bool:
@@ -62,11 +64,11 @@ def _s3(bucket: str, region: str | None, endpoint: str | None) -> fs.FileSystem:
 
 @contextmanager
 def s3_errors(location: str) -> Iterator[None]:
-    """Tells a refusal from an outage. Arrow reports both as OSError, with the cause in the text."""
+    """Arrow reports a refusal, an outage and a damaged file alike, with the cause in the text."""
     try:
         yield
     except OSError as error:
-        if not is_remote(location) or isinstance(error, FileNotFoundError):
+        if "AWS Error" not in str(error) or isinstance(error, FileNotFoundError):
             raise
         if _S3_REFUSAL.search(str(error)):
             raise InputError(

@@ -103,8 +103,8 @@ def test_early_stopping_and_the_best_epoch_survive_a_restart(config):
     assert whole.outcome.epochs == whole.outcome.best_epoch + 3
     job = make_job(config, *options)
     train(job, stop_before=whole.outcome.steps)
-    assert steps_kept(job)[0] == 4 * whole.outcome.best_epoch
-    assert len(steps_kept(job)) == 3
+    assert steps_kept(job)[1] == 4 * whole.outcome.best_epoch
+    assert len(steps_kept(job)) == 4
     resumed = train(job)
     assert [event.is_best for event in resumed.events if isinstance(event, EpochEnded)] == [False]
     assert (curves(resumed), model_bytes(resumed)) == (curves(whole), model_bytes(whole))
@@ -159,6 +159,17 @@ def test_a_damaged_checkpoint_falls_back_with_a_warning(
     assert file in resumed.events[0].text
     assert resumed.started.step == step
     assert resumed.scores == pytest.approx(undisturbed.scores, abs=1e-4)
+
+
+def test_damage_to_the_best_epoch_falls_back_to_the_former_best(config):
+    options = [*DETERMINISTIC[1:], "train.epochs=3"]
+    whole, job = train(make_job(config, *options)), make_job(config, *options)
+    train(job, stop_before=57)
+    assert steps_kept(job) == [20, 40, 49, 56]
+    flip_a_bit(checkpoints(job)[1] / "towers.safetensors")
+    resumed = train(job)
+    assert resumed.started.step == 20
+    assert model_bytes(resumed) == model_bytes(whole)
 
 
 def test_half_a_checkpoint_is_passed_over_and_cleared_away(job):

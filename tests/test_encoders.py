@@ -4,11 +4,13 @@ import pytest
 from samples import click_config, clicks, make_job, write
 
 from crossfuse.pipeline.config import FeatureConfig
+from crossfuse.pipeline.data import fitting
 from crossfuse.pipeline.data.dataset import open_dataset
 from crossfuse.pipeline.data.encoders import NULL_ROW, UNSEEN_ROW
 from crossfuse.pipeline.data.fitting import CommonestIds, fit_encoders
 from crossfuse.pipeline.data.split import count_split
 from crossfuse.pipeline.data.target import Target
+from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.serve.blueprint import Blueprint
 
 
@@ -96,6 +98,12 @@ def test_scaled_numbers_are_standardised_and_limited(fit):
 def test_a_column_with_one_value_or_none_still_encodes(fit, encoding, value):
     encoder = fit(pa.array([value] * 30, pa.float64()), kind="number", encoding=encoding)
     assert max(map(abs, encode(encoder, [0.1, 0.2]))) < 5
+
+
+def test_more_exact_ids_than_memory_are_refused(fit, monkeypatch):
+    monkeypatch.setattr(fitting, "COUNTING_BYTES_PER_ID", fitting.host_memory()[1] // 1000)
+    with pytest.raises(InputError, match="more than the driver can count"):
+        fit(np.arange(1000), kind="id", encoding="exact")
 
 
 def test_a_row_limit_spreads_over_the_data(fit):

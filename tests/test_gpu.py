@@ -58,6 +58,16 @@ def test_resuming(config, options):
     assert resumed.scores == pytest.approx(whole.scores, abs=TOLERANCE)
 
 
+def test_drim_with_dropout_resumes_and_exports_the_trainer_s_scores(config):
+    options = ["model.type=drim", "train.epochs=1", "checkpoint.every_steps=20"]
+    options += ["checkpoint.background=false"]
+    whole, job = train(make_job(config, *options), CARDS, "cuda"), make_job(config, *options)
+    train(job, CARDS, "cuda", stop_before=30)
+    resumed = train(job, CARDS, "cuda")
+    assert resumed.scores == pytest.approx(whole.scores, abs=TOLERANCE)
+    assert resumed.stored_scores() == pytest.approx(resumed.scores, abs=1e-5)
+
+
 def test_a_checkpoint_moves_from_the_cards_to_a_cpu(config, on_cpu):
     job = make_job(config, *DETERMINISTIC)
     train(job, CARDS, "cuda", stop_before=30)

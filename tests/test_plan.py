@@ -1,12 +1,17 @@
 from pathlib import Path
 
 import pytest
+import torch
 from samples import click_config, make_job
 from training import train
 
 import crossfuse
 from crossfuse.jobs.summaries import of_plan
 from crossfuse.pipeline.config_file import load_config
+from crossfuse.pipeline.train.capacity import Workers
+from crossfuse.pipeline.train.machine import Hardware
+from crossfuse.pipeline.train.sharding import move_to_devices, plan_tables
+from crossfuse.pipeline.train.tables import describe_tables
 
 CRITEO = Path(__file__).parents[1] / "docs/examples/criteo-1tb.yaml"
 ROWS = {c: f.size for c, f in load_config(CRITEO).features.items() if f.kind == "id"}
@@ -65,3 +70,19 @@ def test_the_advice_when_nothing_fits_works():
 def test_a_table_that_is_held_to_one_worker_is_named():
     with pytest.raises(crossfuse.InputError, match="let the planner split 'C10'"):
         plan_criteo(16, "features.C10.sharding=table_wise", hosts=16, host_gb=32)
+
+
+def test_shards_go_to_each_worker_s_own_card_when_the_hosts_differ():
+    config = load_config(CRITEO, ["cluster.sharding=row_wise"])
+    hardware = Hardware(6, 2, 100 << 30, 80 << 30, workers_per_host=1)
+    plan = plan_tables(describe_tables(config, ROWS), config.train, 4096, hardware)
+    cards = [torch.device("cuda", index) for index in (0, 1, 2, 3, 0, 1)]
+    move_to_devices(plan, cards)
+    for choice in plan.get_plan_for_module("tables").values():
+        assert [shard.placement.device() for shard in choice.sharding_spec.shards] == cards
+
+
+def test_a_gpu_worker_leaves_the_other_cards_their_cores():
+    nodes = [{"CPU": 4}, {"CPU": 96, "GPU": 8}]
+    assert Workers(1, True, 1).sized_for(nodes).cpus_each == 12
+    assert Workers(4, False, 1).sized_for(nodes).cpus_each == 24

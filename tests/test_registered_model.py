@@ -126,15 +126,17 @@ def test_every_way_to_name_the_model(job, tmp_path):
 
 PYFUNC_CLIENT = """
 import json, sys
-sys.modules.update(ray=None, torchrec=None, fbgemm_gpu=None)
+sys.modules.update(ray=None, torchrec=None, fbgemm_gpu=None, crossfuse=None)
 import mlflow, pandas as pd
+from pathlib import Path
+before = set(sys.path)
 model = mlflow.pyfunc.load_model(sys.argv[1])
 frame = pd.read_parquet(sys.argv[2]).iloc[:, ::-1]
 print(json.dumps({
     "scores": model.predict(frame)["score"].tolist(),
     "all_null": model.predict(pd.DataFrame([dict.fromkeys(frame.columns)]))["score"].tolist(),
     "inputs": model.metadata.get_input_schema().input_names(),
-    "code": sys.modules["crossfuse"].__file__,
+    "hides_ours": any(Path(folder, "crossfuse").is_dir() for folder in set(sys.path) - before),
 }))
 """
 
@@ -147,7 +149,7 @@ def test_pyfunc_needs_neither_ray_nor_torchrec_nor_an_installed_crossfuse(job, t
     nulls = write(tmp_path / "nulls", {column: [None] for column in FEATURES})
     assert answer["all_null"] == pytest.approx(predict(job.result.model_uri, nulls, tmp_path))
     assert sorted(answer["inputs"]) == sorted(FEATURES)
-    assert answer["code"].endswith("/code/crossfuse/__init__.py")
+    assert not answer["hides_ours"]
 
 
 def test_mlflow_serves_it_over_http(job):

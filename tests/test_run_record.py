@@ -4,12 +4,15 @@ import json
 import re
 import shutil
 
+import pyarrow.compute as pc
 import pytest
 from samples import click_config, clicks, write
+from training import train
 
 import crossfuse
 from crossfuse.pipeline.config_file import load_config
 from crossfuse.pipeline.tracking.run import Run, folder_of_run
+from crossfuse.pipeline.tracking.store import connect
 from crossfuse.pipeline.train.events import Progress
 from crossfuse.pipeline.train.prepare import check_data
 from crossfuse.pipeline.train.record import StoredRun
@@ -49,6 +52,41 @@ def test_other_data_is_refused(stored, tmp_path, split, file):
     write(tmp_path / file, clicks(rows, seed=7), row_group_size=300)
     with pytest.raises(crossfuse.InputError, match=re.escape(f"data.{split} is not the data")):
         resume(stored)
+
+
+def test_corrected_labels_are_other_data_even_under_the_same_footer(stored, config, tmp_path):
+    before, rows = check_data(load_config(config)), clicks(300)
+    flipped = rows.set_column(6, "click", pc.subtract(1, rows["click"]))
+    write(tmp_path / "train/part-0.parquet", flipped, row_group_size=300)
+    after = check_data(load_config(config))
+    assert after.datasets["train"].fingerprint == before.datasets["train"].fingerprint
+    with pytest.raises(crossfuse.InputError, match=re.escape("data.train is not the data")):
+        resume(stored)
+
+
+def test_a_key_that_a_later_release_adds_takes_its_default(stored, config):
+    del stored.record.config["train"]["warmup_steps"]
+    stored.check_same_model(load_config(config))
+    with pytest.raises(crossfuse.InputError, match="warmup_steps=0"):
+        stored.check_same_model(load_config(config, ["train.warmup_steps=1"]))
+
+
+def test_a_resume_that_is_refused_late_deletes_nothing(stored, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "http://not-a-head")
+    with pytest.raises(crossfuse.InputError, match="RAY_ADDRESS"):
+        resume(stored)
+    assert "run.json" in stored.folder.root.names()
+
+
+def test_a_model_that_is_damaged_before_it_is_registered_can_be_trained_again(stored, config):
+    trained = train(stored.make_job(check_data(load_config(config))))
+    stored.record.started, stored.record.outcome = trained.started, trained.outcome
+    stored.save()
+    (stored.folder.checkpoints / trained.outcome.checkpoint).write("towers.safetensors", b"torn")
+    with pytest.raises(crossfuse.RunError, match=r"damaged in storage: .*towers\.safetensors"):
+        resume(stored)
+    assert StoredRun.open(str(stored.folder.root)).record.outcome is None
+    assert connect().search_registered_models() == []
 
 
 def test_moved_data_other_test_rows_and_another_cluster_are_the_same_run(stored, config, tmp_path):

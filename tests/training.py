@@ -40,8 +40,8 @@ class Trained(NamedTuple):
     def export(self):
         folder = Path(tempfile.mkdtemp(dir=Path(str(self.job.folder.root))))
         stored = StoredRun.open(str(self.job.folder.root))
-        for name, contents in stored.model_files(self.outcome.checkpoint):
-            (folder / name).write_bytes(contents)
+        for name, read in stored.model_files(self.outcome.checkpoint).items():
+            (folder / name).write_bytes(read())
         return folder
 
     def stored_scores(self, split="test"):

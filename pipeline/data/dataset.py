@@ -36,7 +36,7 @@ class Dataset:
 
     @property
     def fingerprint(self) -> str:
-        """Changes when a file is added, removed, renamed or rewritten with other contents."""
+        """Changes when a file is added, removed, renamed, or rewritten with another footer."""
         listing = "\n".join(f"{file.identity} {file.footer_digest}" for file in self.files)
         return hashlib.sha256(listing.encode()).hexdigest()[:32]
 

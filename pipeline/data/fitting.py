@@ -1,7 +1,6 @@
 """Fits the encoders in one pass, in memory that doesn't grow with the number of rows."""
 
 import logging
-import sys
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -32,6 +31,7 @@ from crossfuse.pipeline.data.encoders import (
 from crossfuse.pipeline.data.ids import Keys, distinct_ids, id_keys
 from crossfuse.pipeline.data.split import Part, Split
 from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.memory import host_memory
 from crossfuse.pipeline.tally import Tally
 
 NUMBER_SAMPLE_ROWS = 1 << 18
@@ -39,6 +39,7 @@ NUMBER_SAMPLE_ROWS = 1 << 18
 COMMON_VALUE_ROWS = 20
 # A larger hashed table shares frequencies between rows, so that no worker keeps one for each.
 HASH_FREQUENCIES = 1 << 20
+COUNTING_BYTES_PER_ID = 80
 
 log = logging.getLogger(__name__)
 
@@ -123,12 +124,28 @@ def _largest(counts: NDArray[np.float64], limit: int) -> NDArray[np.int64] | sli
     return np.sort(np.argsort(-counts, kind="stable")[:limit])
 
 
+class _EveryId(Tally):
+    def __init__(self, column: str) -> None:
+        super().__init__(columns=1)
+        self._column = column
+        self._most = host_memory()[1] // COUNTING_BYTES_PER_ID
+
+    def shrink(self, keys: Keys, amounts: NDArray[np.float64]) -> tuple[Keys, NDArray[np.float64]]:
+        # There may be twice as many by the next merge.
+        if 2 * len(keys) > self._most:
+            raise InputError(
+                f"Column {self._column!r} has over {self._most // 2:,} ids, more than the driver "
+                f"can count. Give it more memory, or set features.{self._column}.encoding=hash."
+            )
+        return keys, amounts
+
+
 class _VocabularyFitter(_Fitter):
     def __init__(self, column: str, feature: FeatureConfig) -> None:
         super().__init__(column, feature)
         # Spare room gives an id time to show that it is common before it is forgotten.
         capacity = max(2 * feature.size, 1 << 16)
-        self.tally = CommonestIds(sys.maxsize if feature.encoding == "exact" else capacity)
+        self.tally = _EveryId(column) if feature.encoding == "exact" else CommonestIds(capacity)
         self.nulls = 0
         self.lookups = 0
 

@@ -3,6 +3,7 @@
 Knowing each row group's exact count lets every worker work out the same steps on its own.
 """
 
+import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -44,6 +45,7 @@ class Split:
     positives: int = 0
     weight: float = 0.0
     positive_weight: float = 0.0
+    labels_crc32: int = 0
 
     @property
     def rows(self) -> int:
@@ -85,26 +87,29 @@ def count_split(
         else:
             in_order.append(replace(part, rows=rows))
     strata = (tuple(part for part in parts if part.rows) for parts in (in_order, sorted_positives))
-    _, positives, _, weight, positive_weight = counts.sum(axis=0).tolist()
+    _, positives, _, weight, positive_weight, _ = counts.sum(axis=0).tolist()
     return replace(
         split,
         strata=tuple(parts for parts in strata if parts),
         positives=int(positives),
         weight=weight,
         positive_weight=positive_weight,
+        labels_crc32=zlib.crc32(counts[:, -1].astype("<u4").tobytes()),
     )
 
 
 def _count(split: Split, part: Part) -> np.ndarray:
-    """Rows, positives, runs of positives, weight and the positives' weight."""
-    totals = np.zeros(5)
+    """Rows, positives, runs of positives, weight, the positives' weight, and a checksum."""
+    totals, label_crc, weight_crc = np.zeros(5), 0, 0
     with part.file.named_in_errors():
         for chunk in split.read(part, []):
             labels = split.target.labels(chunk)
             weights = split.target.weights(chunk).astype(float)
             runs = labels[0] + np.count_nonzero(labels[1:] & ~labels[:-1])
             totals += len(chunk), labels.sum(), runs, weights.sum(), weights[labels].sum()
-    return totals
+            label_crc = zlib.crc32(labels.tobytes(), label_crc)
+            weight_crc = zlib.crc32(weights.tobytes(), weight_crc)
+    return np.append(totals, label_crc ^ weight_crc)
 
 
 def _filterable(chunk: pa.RecordBatch) -> pa.RecordBatch:

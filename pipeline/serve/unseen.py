@@ -22,7 +22,7 @@ class UnseenIds:
     def count(self, encoded: pa.RecordBatch) -> None:
         for counts, column in zip(self._counts, encoded.columns, strict=False):
             rows = (column.flatten() if pa.types.is_large_list(column.type) else column).to_numpy()
-            counts += np.count_nonzero(rows == UNSEEN_ROW), len(rows)
+            counts += int(np.count_nonzero(rows == UNSEEN_ROW)), len(rows)
 
     def warn(self) -> None:
         for field, (unseen, lookups) in enumerate(self._counts):

@@ -36,6 +36,10 @@ def fetch(uri: str, into: Path, tracking_uri: str | None = None) -> Path:
     return Path(download_artifacts(uri, dst_path=str(into), tracking_uri=tracking_uri))
 
 
+def is_local(uri: str) -> bool:
+    return uri.startswith(("file:", "/"))
+
+
 def _as_folder(uri: str) -> Folder | None:
     if uri.startswith("file:"):
         return Folder(url2pathname(urlparse(uri).path))

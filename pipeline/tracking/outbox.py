@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from crossfuse.pipeline.errors import OutageError
 from crossfuse.pipeline.tracking.store import describe, is_refusal
+from crossfuse.pipeline.train.sealed import DamagedError
 
 # A request for each report would load the server, and draw the same curves.
 ROUND_SECONDS = 3.0
@@ -88,6 +89,8 @@ def patiently(call: Callable[[], Result], patience: float) -> Result:
     while True:
         try:
             return call()
+        except DamagedError:
+            raise
         except Exception as error:
             if deadline is None and patience and not is_refusal(error):
                 log.warning(f"{describe(error)} Trying for {patience:g} s more.")

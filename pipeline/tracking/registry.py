@@ -1,29 +1,28 @@
 """Registers a trained model, and fetches one by its URI."""
 
-import shutil
 import tempfile
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from importlib.metadata import version
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import crossfuse
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.serve.blueprint import MANIFEST
 from crossfuse.pipeline.serve.predictor import Predictor
 from crossfuse.pipeline.storage import absolute, is_remote
 from crossfuse.pipeline.tracking import artifacts
+from crossfuse.pipeline.tracking.outbox import patiently
+from crossfuse.pipeline.tracking.packaging import DATA_FOLDER, packaging
 from crossfuse.pipeline.tracking.store import connect, mlflow_errors, require_embedded_store
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import RunInfo
-    from mlflow.models import ModelSignature
 
 ARTIFACT = "model"
-SERVING_PACKAGES = ("torch", "numpy", "pandas", "pyarrow", "pydantic", "safetensors", "fsspec")
+COPYING_THREADS = 4
 _NOT_FOUND = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
 
 
@@ -31,19 +30,37 @@ def register(
     client: "MlflowClient",
     run: "RunInfo",
     config: dict[str, Any],
-    files: Iterable[tuple[str, bytes]],
+    files: Mapping[str, Callable[[], bytes]],
+    patience: float,
 ) -> str:
-    """Stores a model's files in the run, and gives the URI of its version. Safe to repeat."""
+    """Stores a model's files in the run, and gives the URI of its version. Safe to repeat.
+
+    Each request has `patience` of its own, so an outage doesn't undo a long copy.
+    """
+    if uri := patiently(partial(_registered_as, client, run, config["name"]), patience):
+        return uri
+
+    def store(path: str) -> None:
+        patiently(lambda: artifacts.put(client, run, f"{ARTIFACT}/{path}", every[path]()), patience)
+
+    with packaging(list(config["features"])) as around:
+        every = around | {f"{DATA_FOLDER}/{name}": read for name, read in files.items()}
+        with ThreadPoolExecutor(COPYING_THREADS) as pool:
+            list(pool.map(store, every))
+    return patiently(partial(_create_version, client, run, config), patience)
+
+
+def _registered_as(client: "MlflowClient", run: "RunInfo", name: str) -> str | None:
+    versions = client.search_model_versions(f"run_id = '{run.run_id}'")
+    return next((f"models:/{name}/{v.version}" for v in versions if v.name == name), None)
+
+
+def _create_version(client: "MlflowClient", run: "RunInfo", config: dict[str, Any]) -> str:
     from mlflow.exceptions import MlflowException
 
     name = config["name"]
-    for found in client.search_model_versions(f"run_id = '{run.run_id}'"):
-        if found.name == name:
-            return f"models:/{name}/{found.version}"
-    for path, contents in _packaging(list(config["features"])):
-        artifacts.put(client, run, f"{ARTIFACT}/{path}", contents)
-    for path, contents in files:
-        artifacts.put(client, run, f"{ARTIFACT}/data/{ARTIFACT}/{path}", contents)
+    if uri := _registered_as(client, run, name):
+        return uri
     try:
         client.create_registered_model(name)
     except MlflowException as error:
@@ -51,48 +68,6 @@ def register(
             raise
     source, tags = f"{run.artifact_uri}/{ARTIFACT}", {"model.type": config["model"]["type"]}
     return f"models:/{name}/{client.create_model_version(name, source, run.run_id, tags).version}"
-
-
-def _packaging(columns: list[str]) -> Iterator[tuple[str, bytes]]:
-    """What MLflow needs around the model's own files, which may not fit the driver's disk."""
-    import mlflow.pyfunc
-
-    with tempfile.TemporaryDirectory() as scratch:
-        packaged, no_weights = Path(scratch, "packaged"), Path(scratch, ARTIFACT)
-        no_weights.mkdir()
-        with warnings.catch_warnings():
-            # An example would put a user's row in the registry.
-            warnings.filterwarnings("ignore", ".*An input example was not provided")
-            mlflow.pyfunc.save_model(
-                str(packaged),
-                loader_module="crossfuse.pipeline.serve.flavor",
-                data_path=str(no_weights),
-                code_paths=[str(_copy_code(Path(scratch, "crossfuse")))],
-                signature=_signature(columns),
-                # Without the local part of a version such as 2.13.0+cpu, which PyPI doesn't have.
-                pip_requirements=[f"{p}=={version(p).partition('+')[0]}" for p in SERVING_PACKAGES],
-            )
-        for path in packaged.rglob("*"):
-            if path.is_file():
-                yield str(path.relative_to(packaged)), path.read_bytes()
-
-
-def _copy_code(package: Path) -> Path:
-    """The model carries the code that scores it, so it loads where crossfuse isn't installed."""
-    unused = shutil.ignore_patterns("__pycache__", "jobs", "train", "tracking", "__main__.py")
-    return shutil.copytree(Path(crossfuse.__file__).parent, package, ignore=unused)
-
-
-def _signature(columns: list[str]) -> "ModelSignature":
-    """Names the raw columns, and leaves their types to the encoders.
-
-    MLflow would refuse int64 for a double, and an integer column that a null has turned to floats.
-    """
-    from mlflow.models import ModelSignature
-    from mlflow.types.schema import AnyType, ColSpec, Schema
-
-    inputs = Schema([ColSpec(AnyType(), column, required=False) for column in columns])
-    return ModelSignature(inputs, Schema([ColSpec("double", "score")]))
 
 
 @contextmanager
@@ -110,7 +85,7 @@ def open_model(model: str | Path) -> Iterator[Predictor]:
 
 
 def _model_folder(path: Path, name: str) -> Path:
-    for folder in (path, path / "data" / ARTIFACT):
+    for folder in (path, path / DATA_FOLDER):
         if (folder / MANIFEST).is_file():
             return folder
     raise InputError(

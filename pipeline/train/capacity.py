@@ -36,8 +36,11 @@ class Workers:
         return int(min(node.get(name, 0) // amount for name, amount in self.bundle.items()))
 
     def sized_for(self, nodes: Sequence[Resources]) -> "Workers":
-        """With as many cores each as these nodes allow."""
-        most = int(max((node.get("CPU", 0) for node in nodes), default=1))
+        """With as many cores each as these nodes allow. A card takes only its share of them."""
+        shares = [node.get("CPU", 0) for node in nodes]
+        if self.use_gpu:
+            shares = [node.get("CPU", 0) / node["GPU"] for node in nodes if node.get("GPU")]
+        most = int(max(shares, default=1))
         for cpus in range(most, 1, -1):
             workers = replace(self, cpus_each=cpus)
             if sum(map(workers.room_on, nodes)) >= self.count:
@@ -53,6 +56,12 @@ def live_nodes() -> list[Resources]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
+def wait_for_a_node(config: ClusterConfig) -> None:
+    """A cluster that has scaled to zero doesn't show which devices it has."""
+    if config.device == "auto" and not any(node.get("CPU") for node in live_nodes()):
+        wait_for_room(Workers(1, use_gpu=False, cpus_each=1), least=1, patience=0)
+
+
 def wanted_workers(config: ClusterConfig) -> Workers:
     nodes = live_nodes()
     gpus = int(sum(node.get("GPU", 0) for node in nodes))
@@ -61,21 +70,24 @@ def wanted_workers(config: ClusterConfig) -> Workers:
     return Workers(count, use_gpu, 1).sized_for(nodes)
 
 
-def wait_for_room(preferred: Workers, least: int, patience: float) -> Workers:
-    """Gives `preferred` if it fits within `patience` seconds, or else as many as fit."""
+def wait_for_room(
+    preferred: Workers, least: int, patience: float, any_cores: bool = False
+) -> Workers:
+    """Gives `preferred` if it fits within `patience` seconds, or else as many as fit.
+
+    With `any_cores`, it doesn't wait if all of the workers fit with fewer cores each.
+    """
     began, is_announced = time.monotonic(), False
     with _asking_for(preferred) as request:
         while not request.wait(QUIET_SECONDS):
             waited = time.monotonic() - began
             if not is_announced:
                 is_announced = True
-                log.warning(
-                    f"The cluster has no room for {preferred.count} workers. Waiting; after "
-                    f"{patience:g} s, {least} will do."
-                )
+                fewer = f" After {patience:g} s, {least} will do." * (least < preferred.count)
+                log.warning(f"Waiting for room for {preferred.count} worker(s).{fewer}")
             free = list(available_resources_per_node().values())
             count = min(sum(map(replace(preferred, cpus_each=1).room_on, free)), preferred.count)
-            if waited >= patience and count >= least:
+            if (waited >= patience and count >= least) or (any_cores and count == preferred.count):
                 smaller = replace(preferred, count=count).sized_for(free)
                 with _asking_for(smaller) as fallback:
                     if fallback.wait(QUIET_SECONDS):

@@ -39,12 +39,12 @@ class StoredFile:
 
 @dataclass(frozen=True)
 class Manifest:
-    """`kept` has the latest checkpoints, this one last, each with its best epoch's checkpoint."""
+    """`kept` has the latest checkpoints, this one last, each with the others that it needs."""
 
     identity: str
     state: TrainingState
     files: list[StoredFile]
-    kept: list[tuple[str, str | None]]
+    kept: list[list[str]]
 
 
 @dataclass(frozen=True)

@@ -13,18 +13,20 @@ import torch.distributed as dist
 from torch import Tensor
 
 from crossfuse.pipeline.errors import InputError, RunError
+from crossfuse.pipeline.memory import host_memory
 from crossfuse.pipeline.serve.blocks import TOWERS_FILE, WEIGHTS, Block
 from crossfuse.pipeline.train.checkpoint import OPTIMIZER_FILE, Checkpoint, Manifest, StoredFile
 from crossfuse.pipeline.train.events import Event, Incident, Saved
 from crossfuse.pipeline.train.job import Job
 from crossfuse.pipeline.train.learner import Learner
-from crossfuse.pipeline.train.machine import host_memory
 from crossfuse.pipeline.train.process import COLLECTIVE_TIMEOUT
 from crossfuse.pipeline.train.sealed import DamagedError
 from crossfuse.pipeline.train.state import TrainingState
 
 # Saving in the background copies the state first. The copies may take this share of free memory.
 SNAPSHOT_SHARE = 0.25
+# A CPU worker's copy doubles its memory, which was planned for the tables alone.
+CPU_SNAPSHOT_BYTES = 1 << 30
 
 Value = TypeVar("Value")
 
@@ -44,7 +46,7 @@ class Checkpointer:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._saving: Future[None] | None = None
         self._saved_at = time.monotonic()
-        self._kept: list[tuple[str, str | None]] = []
+        self._kept: list[list[str]] = []
         # An earlier attempt may have left half a checkpoint at the same step.
         self._attempt = self._together(lambda: uuid.uuid4().hex[:8])[0]
 
@@ -88,7 +90,7 @@ class Checkpointer:
         self._wait()
         name = f"step-{state.step:010}-{self._attempt}"
         if is_best:
-            state.best_checkpoint = name
+            state.former_best_checkpoint, state.best_checkpoint = state.best_checkpoint, name
         blocks = self._learner.tables.blocks(copies=self._rank == 0)
         dense: dict[str, Mapping[str, Tensor]] = {}
         if self._rank == 0:
@@ -152,6 +154,8 @@ class Checkpointer:
         hardware = self._learner.hardware
         neighbours = -(-hardware.workers // hardware.hosts)
         size = sum(values.nbytes for values in blocks.values())
+        if hardware.device == "cpu" and size > CPU_SNAPSHOT_BYTES:
+            return False
         return size * neighbours <= SNAPSHOT_SHARE * host_memory()[1]
 
     def _write(
@@ -172,7 +176,9 @@ class Checkpointer:
                 self._job.folder.check_owner()
                 checkpoint.commit(Manifest(self._job.identity, state, files, kept))
 
-        kept = [*self._kept, (name, state.best_checkpoint)][-self._config.keep :]
+        # If the best epoch's weights are damaged, the former best's is the last that can resume.
+        needed = filter(None, [name, state.best_checkpoint, state.former_best_checkpoint])
+        kept = [*self._kept, list(needed)][-self._config.keep :]
         try:
             files = [file for own in self._together(write_own_files) for file in own]
             self._together(commit)

@@ -11,7 +11,7 @@ from crossfuse.pipeline.train.run_folder import RunFolder
 
 @dataclass(frozen=True)
 class Job:
-    """`identity` sums up the data, the encoders and every key that shapes the model."""
+    """`identity` names the run and its encoders. The run's record fixes its data and config."""
 
     config: Config
     folder: RunFolder

@@ -29,6 +29,9 @@ class Learner:
         self._config = config = job.config.train
         self._options = blueprint.options
         self.device = device
+        if device.type == "cuda":
+            # Convolutions would use TF32, and score unlike the exported model.
+            torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
         self.hardware = group_hardware(device)
         tables = describe_tables(job.config, fitted_rows(blueprint.encoders))
         self.tables = ShardedTables(tables, config, job.batch_size, self.hardware, device)

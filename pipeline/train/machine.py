@@ -2,15 +2,12 @@
 
 import resource
 import socket
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
-import psutil
 import torch
 import torch.distributed as dist
 
-_CGROUP = Path("/sys/fs/cgroup")
+from crossfuse.pipeline.memory import host_memory
 
 
 @dataclass(frozen=True)
@@ -30,16 +27,6 @@ class Hardware:
     @property
     def device(self) -> str:
         return "cuda" if self.gpu_bytes else "cpu"
-
-
-def host_memory() -> tuple[int, int]:
-    """The total and the free bytes, within a container's limit."""
-    memory = psutil.virtual_memory()
-    with suppress(OSError, ValueError):
-        limit = int((_CGROUP / "memory.max").read_text())
-        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        return min(limit, memory.total), min(limit - int(usage["anon"]), memory.available)
-    return memory.total, memory.available
 
 
 def gpu_memory(device: torch.device) -> int:

@@ -30,7 +30,14 @@ class CheckedData:
 
     @property
     def fingerprints(self) -> dict[str, str]:
-        return {name: dataset.fingerprint for name, dataset in self.datasets.items()}
+        """With the labels, since correcting some can leave a footer as it was."""
+        checksums = {name: split.labels_crc32 for name, split in self.splits.items()}
+        if "valid" not in self.datasets:
+            checksums["train"] ^= checksums["valid"]
+        return {
+            name: f"{dataset.fingerprint}{checksums[name]:08x}"
+            for name, dataset in self.datasets.items()
+        }
 
     @property
     def rows(self) -> dict[str, int]:

@@ -1,12 +1,12 @@
 """What a driver stores about its run, so that another driver can finish it."""
 
-import hashlib
 import json
 import uuid
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from crossfuse.pipeline.config import Config
@@ -27,7 +27,7 @@ _LOCATIONS = ("data.train", "data.valid", "data.test")
 
 @dataclass
 class Record:
-    """`blueprint` has the checksums of the fitted encoders' files."""
+    """`blueprint` has the encoders' checksums. `is_kept`: the files outlast the registration."""
 
     key: str
     config: dict[str, Any]
@@ -41,6 +41,7 @@ class Record:
     started: Started | None = None
     outcome: Outcome | None = None
     model_uri: str | None = None
+    is_kept: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,8 @@ class StoredRun:
         write_sealed(self.folder.root, RECORD_FILE, self.record)
 
     def check_same_model(self, config: Config) -> None:
-        before, now = _shaping_keys(self.record.config), _shaping_keys(config.resolved())
+        # Parsed, so that keys which a later release has added take their defaults.
+        before, now = map(_shaping_keys, [Config.model_validate(self.record.config), config])
         if config.features is None:
             before = {key: value for key, value in before.items() if not key.startswith("features")}
         if config.data.positive is None:
@@ -112,7 +114,8 @@ class StoredRun:
         record, folder = self.record, self.folder.blueprint
         if record.blueprint:
             try:
-                list(self._blueprint_files())
+                for read in self._blueprint_files().values():
+                    read()
             except DamagedError:
                 # Fitting repeats itself exactly. If it didn't, the identity would show that.
                 record.blueprint = {}
@@ -121,27 +124,24 @@ class StoredRun:
                 folder.write(name, contents)
                 record.blueprint[name] = zlib.crc32(contents)
             self.save()
-        fingerprints = [record.fingerprints.get(split) for split in _SHAPING_SPLITS]
-        shaping = [_shaping_keys(record.config), fingerprints, record.blueprint]
-        identity = hashlib.sha256(json.dumps(shaping, sort_keys=True).encode()).hexdigest()[:32]
+        identity = "-".join([record.key, *(f"{crc:08x}" for crc in record.blueprint.values())])
         splits = data.splits["train"], data.splits["valid"], data.splits.get("test")
         return Job(data.config, self.folder, identity, record.batch_size, *splits)
 
-    def model_files(self, checkpoint: str) -> Iterator[tuple[str, bytes]]:
-        """A checkpoint as a model, one checked file at a time."""
-        yield from self._blueprint_files()
+    def model_files(self, checkpoint: str) -> dict[str, Callable[[], bytes]]:
+        """A checkpoint as a model: for each file, what reads and checks it."""
         stored = Checkpoint(self.folder.checkpoints / checkpoint)
-        for file in stored.manifest().files:
-            if file.is_in_model:
-                yield file.name, stored.read(file)
+        weights = [file for file in stored.manifest().files if file.is_in_model]
+        return self._blueprint_files() | {file.name: partial(stored.read, file) for file in weights}
 
-    def _blueprint_files(self) -> Iterator[tuple[str, bytes]]:
-        for name, crc32 in self.record.blueprint.items():
-            yield name, read_checked(self.folder.blueprint, name, crc32)
+    def _blueprint_files(self) -> dict[str, Callable[[], bytes]]:
+        folder, checksums = self.folder.blueprint, self.record.blueprint
+        return {name: partial(read_checked, folder, name, checksums[name]) for name in checksums}
 
 
-def _shaping_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+def _shaping_keys(settings: Config) -> dict[str, Any]:
     """The keys that decide what is learnt. The others may change when a run is resumed."""
+    config = settings.resolved()
     keys = {"name": config["name"], "checkpoint.path": config["checkpoint"]["path"]}
     for section in ("data", "model", "train"):
         keys |= {f"{section}.{key}": value for key, value in config[section].items()}

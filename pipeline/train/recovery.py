@@ -25,7 +25,8 @@ class Recovery:
 
     def run(self) -> Outcome:
         least, patience = self._config.min_workers, self._config.wait_seconds
-        if wait_for_room(self._wanted, least, patience).count == self._wanted.count:
+        first = wait_for_room(self._wanted, least, patience, any_cores=True)
+        if first.count == self._wanted.count:
             # An autoscaler may have added the nodes only now.
             self._wanted = self._workers = self._wanted.sized_for(live_nodes())
         patience = 0

@@ -21,6 +21,7 @@ from crossfuse.pipeline.train.machine import Hardware
 from crossfuse.pipeline.train.pulse import PULSE
 from crossfuse.pipeline.train.sharding import (
     TableSharder,
+    move_to_devices,
     placements,
     plan_tables,
     unsharded_tables,
@@ -46,6 +47,9 @@ class ShardedTables:
         self._config = config
         self._fields = [f"f{n}" for n in range(sum(len(table.fields) for table in tables))]
         plan = _agreed_plan(tables, config, batch_size, hardware)
+        devices = [device] * hardware.workers
+        dist.all_gather_object(devices, device)
+        move_to_devices(plan, devices)
         self.placements = placements(plan, tables, config.table_optimizer, hardware)
         self._model = DistributedModelParallel(
             unsharded_tables(tables),

@@ -161,6 +161,15 @@ def _host_room(tables: Sequence[Table], hardware: Hardware) -> float:
     return hardware.host_bytes * (1 - RESERVED_MEMORY_SHARE) - vocabularies
 
 
+def move_to_devices(plan: ShardingPlan, devices: Sequence[torch.device]) -> None:
+    """The planner numbers the cards as if every host had as many workers, from card 0 up."""
+    for choices in plan.plan.values():
+        for spec in (choice.sharding_spec for choice in choices.values()):
+            for shard in spec.shards if spec is not None else ():
+                rank = shard.placement.rank()
+                shard.placement = type(shard.placement)(f"rank:{rank}/{devices[rank]}")
+
+
 def placements(
     plan: ShardingPlan, tables: Sequence[Table], optimizer: str, hardware: Hardware
 ) -> list[Placement]:

@@ -38,5 +38,6 @@ class TrainingState:
     total: Sums = Sums()
     checkpoint_seconds: float = 0.0
     best_checkpoint: str | None = None
+    former_best_checkpoint: str | None = None
     best_valid: Evaluation | None = None
     history: History = field(default_factory=list)

@@ -12,7 +12,7 @@ import requests
 from samples import write
 from sklearn.metrics import roc_auc_score
 from testbed import ADDRESSES, BUCKET, DASHBOARD, MLFLOW
-from workload import EPOCHS, ROWS, SETTINGS, Command, assert_same_run
+from workload import DATA, EPOCHS, ROWS, SETTINGS, Command, assert_same_run
 
 from crossfuse.pipeline.storage import Folder
 from crossfuse.pipeline.tracking.store import connect
@@ -127,3 +127,22 @@ def test_detach_status_stop_and_resume_by_a_plain_ray_job(testbed, workload, und
     again = workload.crossfuse("train", "--resume", detached.run_id, "--json")
     assert_same_run(again, undisturbed)
     assert again.result["model_uri"] == "models:/stopped/1"
+
+
+def test_a_damaged_file_on_s3_is_bad_input_and_no_outage(workload):
+    contents = bytearray(Folder(DATA).read("test.parquet"))
+    contents[4:44] = b"\xff" * 40
+    Folder(DATA).write("damaged.parquet", bytes(contents))
+    job = workload.crossfuse("init", f"{DATA}/damaged.parquet", "--label", "click", "-o", "c.yaml")
+    assert job.wait() == 2
+    assert "truncated, damaged or not Parquet" in job.log
+
+
+def test_without_an_mlflow_server_the_model_stays_on_s3_to_be_registered(workload, undisturbed):
+    env = {name: value for name, value in os.environ.items() if name != "MLFLOW_TRACKING_URI"}
+    job = workload.submit("name=untracked", env=env)
+    assert job.wait() == 0, job.log
+    folder = job.says(r"so (\S+) is kept")[1]
+    registered = workload.crossfuse("train", "--resume", folder, "--json")
+    assert_same_run(registered, undisturbed)
+    assert Folder(folder).names() == ["owner", "run.json"]

@@ -44,9 +44,9 @@ class Workload:
             self.folder, train=f"{DATA}/train", valid=held_out, test=held_out
         )
 
-    def submit(self, *overrides, options=()):
+    def submit(self, *overrides, options=(), env=None):
         train = ["train", self.config, *SETTINGS, *overrides, "--json"]
-        return self.crossfuse("submit", "--address", DASHBOARD, *options, "--", *train)
+        return self.crossfuse("submit", "--address", DASHBOARD, *options, "--", *train, env=env)
 
     def resume(self, run, *overrides):
         train = ["train", "--resume", run, *overrides, "--json"]

@@ -1,0 +1,73 @@
+"""What MLflow needs around a model's own files: its signature, requirements and code."""
+
+import hashlib
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import crossfuse
+
+if TYPE_CHECKING:
+    from mlflow.models import ModelSignature
+
+DATA_FOLDER = "data/model"
+SERVING_PACKAGES = ("torch", "numpy", "pandas", "pyarrow", "pydantic", "safetensors", "fsspec")
+_SCORING_CODE = ("models/**/*.py", "pipeline/*.py", "pipeline/data/*.py", "pipeline/serve/*.py")
+
+
+@contextmanager
+def packaging(columns: list[str]) -> Iterator[dict[str, Callable[[], bytes]]]:
+    """Gives a reader for each file. The weights stay out: they may not fit the driver's disk."""
+    import mlflow.pyfunc
+
+    with tempfile.TemporaryDirectory() as scratch:
+        packaged, no_weights = Path(scratch, "packaged"), Path(scratch, DATA_FOLDER)
+        no_weights.mkdir(parents=True)
+        code = _copy_code(Path(scratch))
+        with warnings.catch_warnings():
+            # An example would put a user's row in the registry.
+            warnings.filterwarnings("ignore", ".*An input example was not provided")
+            mlflow.pyfunc.save_model(
+                str(packaged),
+                loader_module=f"{code.name}.pipeline.serve.flavor",
+                data_path=str(no_weights),
+                code_paths=[str(code)],
+                signature=_signature(columns),
+                # Without the local part of a version such as 2.13.0+cpu, which PyPI doesn't have.
+                pip_requirements=[f"{p}=={version(p).partition('+')[0]}" for p in SERVING_PACKAGES],
+            )
+        files = filter(Path.is_file, packaged.rglob("*"))
+        yield {str(path.relative_to(packaged)): path.read_bytes for path in files}
+
+
+def _copy_code(folder: Path) -> Path:
+    """The model carries the code that scores it, so it loads where crossfuse isn't installed.
+
+    The copy is named after its contents. MLflow puts it first on the import path, where our own
+    name would hide an installed crossfuse, and the code of another release's model.
+    """
+    root = Path(crossfuse.__file__).parent
+    paths = sorted(path for pattern in _SCORING_CODE for path in root.glob(pattern))
+    sources = {path.relative_to(root): path.read_bytes() for path in paths}
+    package = folder / f"crossfuse_{hashlib.sha256(b''.join(sources.values())).hexdigest()[:12]}"
+    for path, source in (sources | {Path("__init__.py"): b""}).items():
+        (package / path).parent.mkdir(parents=True, exist_ok=True)
+        renamed = source.replace(b"from crossfuse.", f"from {package.name}.".encode())
+        (package / path).write_bytes(renamed)
+    return package
+
+
+def _signature(columns: list[str]) -> "ModelSignature":
+    """Names the raw columns, and leaves their types to the encoders.
+
+    MLflow would refuse int64 for a double, and an integer column that a null has turned to floats.
+    """
+    from mlflow.models import ModelSignature
+    from mlflow.types.schema import AnyType, ColSpec, Schema
+
+    inputs = Schema([ColSpec(AnyType(), column, required=False) for column in columns])
+    return ModelSignature(inputs, Schema([ColSpec("double", "score")]))
