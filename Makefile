@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: setup demo test test-cluster lint
+.PHONY: setup demo test test-cluster test-replay lint
 
 setup:
 	@infra/setup.sh
@@ -13,6 +13,9 @@ test: setup
 
 test-cluster: setup
 	infra/test-cluster.sh $(ARGS)
+
+test-replay: setup
+	$(BIN)/pytest tests/replay $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

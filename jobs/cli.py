@@ -33,6 +33,7 @@ Address = Annotated[
     str | None, Option(metavar="URL", help="Ray's dashboard. Default: RAY_API_SERVER_ADDRESS.")
 ]
 JobId = Annotated[str, Argument(metavar="JOB", help="The id that `submit` printed.")]
+Name = Annotated[str, Argument(metavar="NAME", help="The config's name.")]
 _CONFIG_HELP = "A YAML file, as `init` writes."
 
 app = typer.Typer(
@@ -48,9 +49,15 @@ app.add_typer(job, name="job")
 
 
 @app.command()
-def demo(as_json: Json = False) -> None:
+def demo(
+    week: Annotated[bool, Option("--nightly", help="Replay a week of nightly runs.")] = False,
+    as_json: Json = False,
+) -> None:
     """Train, register and use both models on bundled data."""
-    _run(lambda: crossfuse.demo(), summaries.of_demo, as_json)
+    if week:
+        _run(lambda: crossfuse.demo_nightly(), summaries.of_demo_nightly, as_json)
+    else:
+        _run(lambda: crossfuse.demo(), summaries.of_demo, as_json)
 
 
 @app.command()
@@ -103,6 +110,74 @@ def train(
 
 
 @app.command()
+def nightly(
+    config: Annotated[str, Argument(metavar="CONFIG", help=_CONFIG_HELP)],
+    overrides: Overrides = None,
+    date: Annotated[
+        str | None, Option(metavar="DAY", help="YYYY-MM-DD. Default: yesterday.")
+    ] = None,
+    since: Annotated[
+        str | None,
+        Option(metavar="DAY", help="Backfill: a night for each day from here to --date."),
+    ] = None,
+    skip: Annotated[
+        list[str] | None, Option(metavar="DAY", help="Never learn this day. It is remembered.")
+    ] = None,
+    accept: Annotated[
+        list[str] | None, Option(metavar="DAY", help="Learn this day despite its checks.")
+    ] = None,
+    full: Annotated[bool, Option("--full", help="Retrain from the start tonight.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Learn the new day, and promote the result if it is no worse.
+
+    Exits with 0 for promoted and up_to_date, 3 for rejected, 4 for bad_data and 5 for waiting.
+    """
+    result = _run(
+        lambda: crossfuse.nightly(
+            config,
+            overrides or (),
+            date=date,
+            since=since,
+            skip=skip or (),
+            accept=accept or (),
+            full=full,
+        ),
+        summaries.of_nightly,
+        as_json,
+    )
+    raise typer.Exit(summaries.EXIT_STATUSES[result.status])
+
+
+@app.command()
+def status(
+    name: Name,
+    max_age_hours: Annotated[
+        float | None, Option(min=0, help="Exit with 3 if the champion is older, or missing.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show a model's champion, its age and the recent nights."""
+    if _run(lambda: crossfuse.status(name, max_age_hours), summaries.of_status, as_json).is_stale:
+        raise typer.Exit(3)
+
+
+@app.command()
+def promote(
+    model: Annotated[str, Argument(metavar="MODEL", help="Such as models:/ads/3.")],
+    as_json: Json = False,
+) -> None:
+    """Make a registered version the champion, without the gate."""
+    _run(lambda: crossfuse.promote(model), summaries.of_aliases, as_json)
+
+
+@app.command()
+def rollback(name: Name, as_json: Json = False) -> None:
+    """Go back to the previous champion."""
+    _run(lambda: crossfuse.rollback(name), summaries.of_aliases, as_json)
+
+
+@app.command()
 def plan(
     config: Annotated[str, Argument(metavar="CONFIG", help=_CONFIG_HELP)],
     overrides: Overrides = None,
@@ -135,7 +210,7 @@ def submit(
     env: Annotated[
         list[str] | None, Option(metavar="NAME", help="A variable to send. Repeat for more.")
     ] = None,
-    credentials: Annotated[bool, Option(help="Send the S3 and MLflow variables.")] = True,
+    credentials: Annotated[bool, Option(help="Send the S3, MLflow and webhook variables.")] = True,
     as_json: Json = False,
 ) -> None:
     """Run a command on a Ray cluster, and exit with its status."""
@@ -156,8 +231,8 @@ def follow(job_id: JobId, address: Address = None, as_json: Json = False) -> Non
     raise typer.Exit(result.exit_status or 0)
 
 
-@job.command()
-def status(job_id: JobId, address: Address = None, as_json: Json = False) -> None:
+@job.command("status")
+def job_status(job_id: JobId, address: Address = None, as_json: Json = False) -> None:
     """Show whether a job is running, and its MLflow link."""
     _run(lambda: crossfuse.job_status(job_id, address), summaries.of_job, as_json)
 

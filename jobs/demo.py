@@ -9,7 +9,8 @@ import pyarrow.parquet as pq
 
 from crossfuse.jobs.init import init
 from crossfuse.jobs.predict import predict
-from crossfuse.jobs.train import TrainResult, train
+from crossfuse.jobs.train import train
+from crossfuse.jobs.training_run import TrainResult
 from crossfuse.pipeline.files import atomic_output, home
 from crossfuse.pipeline.train.cluster import ray_session
 

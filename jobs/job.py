@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from crossfuse.jobs.remote import OUTPUT_PREFIX
-from crossfuse.jobs.summaries import ACCEPTED
+from crossfuse.jobs.summaries import ACCEPTED, EXIT_STATUSES
 from crossfuse.pipeline.credentials import redacted
 from crossfuse.pipeline.errors import InputError, OutageError, RunError
 from crossfuse.pipeline.tracking.store import RUN_ANNOUNCEMENT
@@ -103,12 +103,15 @@ def _look(client: "JobSubmissionClient", job_id: str) -> tuple[JobResult, list[s
         if line.startswith(f"{RUN_ANNOUNCEMENT}http"):
             link = line.removeprefix(RUN_ANNOUNCEMENT)
     code = info.driver_exit_code
-    if info.status == "FAILED" and code not in (1, 2):
+    if info.status == "FAILED" and code not in (1, 2, *EXIT_STATUSES.values()):
         cause = (info.message or "the job failed").partition(", last available logs")[0]
         folders = [line.removeprefix(ACCEPTED) for line in lines if line.startswith(ACCEPTED)]
         lines.append(f"Ray: {cause.splitlines()[0]}")
         # The driver died without a word, so it hasn't said this itself.
-        lines += [f"To go on, submit: train --resume {shlex.quote(f)}" for f in folders]
+        if ".remote nightly " in info.entrypoint:
+            lines.append("To go on, submit the same command again.")
+        else:
+            lines += [f"To go on, submit: train --resume {shlex.quote(f)}" for f in folders]
     statuses = {"SUCCEEDED": 0, "STOPPED": 130, "FAILED": code if code and code > 0 else 1}
     status = info.status.value
     return JobResult(job_id, status, statuses.get(status), link, "\n".join(output)), lines

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from cryptography.fernet import Fernet
 
-from crossfuse.pipeline.credentials import FORWARDED, MLFLOW_VARIABLES, S3_VARIABLES, values_of
+from crossfuse.pipeline.credentials import FORWARDED, SERVICES, values_of
 
 KEY_VARIABLE = "CROSSFUSE_JOB_KEY"
 SEALED_FILE = "environment.sealed"
@@ -32,7 +32,7 @@ def unseal(folder: Path) -> None:
     """A cluster's own settings for a service win, except over those that the user named."""
     sealed = (folder / SEALED_FILE).read_bytes()
     standard, chosen = json.loads(Fernet(os.environ.pop(KEY_VARIABLE)).decrypt(sealed))
-    for group in (S3_VARIABLES, MLFLOW_VARIABLES):
+    for group in SERVICES:
         # A region alone says nothing about which store or whose keys.
         if all("REGION" in name for name in values_of(group)):
             os.environ.update({name: standard[name] for name in group if name in standard})

@@ -6,6 +6,7 @@ import shlex
 import tempfile
 import uuid
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 import yaml
@@ -15,11 +16,11 @@ from crossfuse.jobs.arguments import split_overrides
 from crossfuse.jobs.job import JobResult, connect, follow, ray_errors
 from crossfuse.jobs.remote import seal
 from crossfuse.jobs.summaries import ACCEPTED
-from crossfuse.pipeline.credentials import MLFLOW_VARIABLES, S3_VARIABLES, values_of
+from crossfuse.pipeline.credentials import SERVICES, values_of
 from crossfuse.pipeline.errors import InputError, did_you_mean
 
-COMMANDS = ("train", "plan", "evaluate", "doctor")
-_FLAGS = ("--json", "--no-data", "--help")
+COMMANDS = ("train", "nightly", "plan", "evaluate", "doctor")
+_FLAGS = ("--json", "--no-data", "--full", "--help")
 # Ray would otherwise kill a stopped job after 3 seconds, before it has marked its run.
 STOP_SECONDS = 60
 
@@ -37,7 +38,7 @@ def submit(
     """Runs a crossfuse command on a Ray cluster, with this package and the command's config.
 
     It waits for the job's end or, with `detach`, until the cluster has accepted its input.
-    The job gets the variables named in `env` and, with `credentials`, those for S3 and MLflow.
+    The job gets the variables named in `env` and, with `credentials`, those of its services.
     """
     if not arguments or arguments[0] not in COMMANDS:
         hint = did_you_mean(arguments[0], COMMANDS) if arguments else ""
@@ -48,7 +49,7 @@ def submit(
                 "takes a name, with the value in the environment" if "=" in name else "is unset"
             )
             raise InputError(f"--env {name.partition('=')[0]} {problem}.")
-    standard = values_of([*S3_VARIABLES, *MLFLOW_VARIABLES] if credentials else [])
+    standard = values_of(chain(*SERVICES) if credentials else [])
     chosen = {name: os.environ[name] for name in env}
 
     if "AWS_SESSION_TOKEN" in standard:
@@ -91,7 +92,7 @@ def _with_config_in(folder: Path, arguments: list[str]) -> list[str]:
         is_value = before.startswith("--") and "=" not in before and before not in _FLAGS
         (options if word.startswith("-") or is_value else positional).append(word)
     config, overrides = split_overrides(positional)
-    if command not in ("train", "plan") or config is None:
+    if command not in ("train", "nightly", "plan") or config is None:
         return arguments
     from crossfuse.pipeline.config_file import load_config
 

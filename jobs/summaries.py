@@ -10,17 +10,22 @@ from typing import TYPE_CHECKING
 from crossfuse.pipeline.tracking.store import is_embedded
 
 if TYPE_CHECKING:
+    from crossfuse.jobs.champion import Aliases, StatusResult
     from crossfuse.jobs.demo import DemoResult
+    from crossfuse.jobs.demo_nightly import NightlyDemoResult
     from crossfuse.jobs.doctor import Diagnosis
     from crossfuse.jobs.evaluate import EvaluateResult
     from crossfuse.jobs.init import InitResult
     from crossfuse.jobs.job import JobResult
+    from crossfuse.jobs.nightly import NightlyResult
     from crossfuse.jobs.plan import PlanResult
     from crossfuse.jobs.predict import PredictResult
-    from crossfuse.jobs.train import TrainResult
+    from crossfuse.jobs.training_run import TrainResult
+    from crossfuse.pipeline.tracking.nights import Night
 
 # `train` logs this once every node is found to see its paths. `submit --detach` waits for it.
 ACCEPTED = "Checkpoints: "
+EXIT_STATUSES = {"promoted": 0, "up_to_date": 0, "rejected": 3, "bad_data": 4, "waiting": 5}
 
 
 def figure(metric: float | None) -> str:
@@ -56,6 +61,49 @@ def of_train(result: "TrainResult") -> str:
             else f"Run {result.run_id}"
         )
     )
+
+
+def of_nightly(result: "NightlyResult") -> str:
+    lines = [_nights_table(result.nights), ""] if len(result.nights) > 1 else []
+    lines += [f"{result.date}: {result.status}. {result.reason}"]
+    lines += [f"Champion: {result.champion}"] if result.champion else []
+    return "\n".join(lines + ([f"Report: {result.report}"] if result.report else []))
+
+
+def of_status(result: "StatusResult") -> str:
+    lines = [f"{result.name} has no champion."]
+    if result.champion:
+        learnt = f", with days up to {result.newest_day}" if result.newest_day else ""
+        stale = " It is stale." * result.is_stale
+        lines = [f"Champion: {result.champion}, {result.age_hours:,.1f} hours old{learnt}.{stale}"]
+    lines += [f"Previous: {result.previous}"] if result.previous else []
+    if result.nights:
+        last = result.nights[-1]
+        lines += ["", _nights_table(result.nights), "", f"{last.date}: {last.reason}"]
+        lines += [f"Report: {last.report}"]
+    return "\n".join(lines)
+
+
+def of_aliases(result: "Aliases") -> str:
+    return f"Champion: {result.champion}\nPrevious: {result.previous or 'none'}"
+
+
+def of_demo_nightly(result: "NightlyDemoResult") -> str:
+    return (
+        f"\n{_nights_table(result.nights)}\n\n"
+        f"The last report:  {result.nights[-1].report}\n"
+        f"See the champion: {_command('status', result.name)}\n"
+        f"See the runs:     {_command('ui')}"
+    )
+
+
+def _nights_table(nights: "Sequence[Night]") -> str:
+    rows = [["night", "status", "start", "model", "log loss", "champion's", "AUC", "champion's"]]
+    metrics = ["logloss", "champion_logloss", "auc", "champion_auc"]
+    for night in nights:
+        figures = [figure(night.metrics[m]) if m in night.metrics else "" for m in metrics]
+        rows.append([night.date, night.status, night.start or "", night.model_uri or "", *figures])
+    return _table(rows)
 
 
 def of_plan(result: "PlanResult") -> str:

@@ -30,6 +30,10 @@ class Network(nn.Module):
         # The training rows' log odds: at a 0.1% click rate a bias would take thousands of steps.
         self.register_buffer("prior", torch.zeros(()))
 
+    def trainable(self) -> dict[str, nn.Parameter]:
+        """By name, in the order in which an optimizer's stored state numbers them."""
+        return {name: values for name, values in self.named_parameters() if values.numel()}
+
     def forward(self, sums: Tensor, lengths: Tensor, numbers: Tensor) -> Tensor:
         fields = sums / lengths[..., None]
         logits = self.prior + self.towers(fields[..., : self.embedding_dim], numbers)

@@ -5,9 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -23,6 +21,8 @@ from pydantic import (
 from crossfuse.models.catalog import CATALOG
 from crossfuse.models.dcn import DCNOptions
 from crossfuse.models.options import ModelOptions
+from crossfuse.pipeline.config_nightly import ChecksConfig, GateConfig, NightlyConfig
+from crossfuse.pipeline.config_section import Section
 from crossfuse.pipeline.errors import did_you_mean
 from crossfuse.pipeline.storage import absolute
 
@@ -34,29 +34,6 @@ Locations = Annotated[
 ]
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    def idle_keys(self) -> dict[str, str]:
-        """The keys that the other keys' values leave without effect, each with the reason."""
-        return {}
-
-    @model_validator(mode="after")
-    def _refuse_idle_keys(self) -> Self:
-        for key, reason in self.idle_keys().items():
-            if key in self.model_fields_set:
-                raise ValueError(f"{key} has no effect {reason}; remove it, or set it to null")
-        return self
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_means_default(cls, keys: Any) -> Any:
-        """That lets an override take back a key that the file sets."""
-        if not isinstance(keys, dict):
-            return keys
-        return {k: v for k, v in keys.items() if v is not None or k not in cls.model_fields}
-
-
 class DataConfig(Section):
     train: Locations
     valid: Locations | None = None
@@ -66,6 +43,7 @@ class DataConfig(Section):
     weight: str | None = None
     time: str | None = None
     valid_share: float = Field(0.1, gt=0, lt=1)
+    keep_negatives: float = Field(1.0, gt=0, le=1)
     fit_rows: PositiveInt = 20_000_000
     shuffle_rows: NonNegativeInt = 524_288
     lanes: int = Field(16, ge=1, le=4096)
@@ -207,6 +185,9 @@ class Config(Section):
     cluster: ClusterConfig = ClusterConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     tracking: TrackingConfig = TrackingConfig()
+    nightly: NightlyConfig = NightlyConfig()
+    checks: ChecksConfig = ChecksConfig()
+    gate: GateConfig = GateConfig()
 
     def resolved(self) -> dict[str, Any]:
         """Every key that has an effect, with its value: a config that repeats this run."""

@@ -11,7 +11,8 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from crossfuse.models.catalog import CATALOG
-from crossfuse.pipeline.config import Config, FeatureConfig, Section
+from crossfuse.pipeline.config import Config, FeatureConfig
+from crossfuse.pipeline.config_section import Section
 from crossfuse.pipeline.errors import InputError, did_you_mean
 
 

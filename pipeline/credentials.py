@@ -21,9 +21,11 @@ MLFLOW_VARIABLES = (
     "MLFLOW_TRACKING_PASSWORD",
     "MLFLOW_TRACKING_TOKEN",
 )
+WEBHOOK_VARIABLE = "CROSSFUSE_WEBHOOK"
+SERVICES = (S3_VARIABLES, MLFLOW_VARIABLES, (WEBHOOK_VARIABLE,))
 # Lists further variables, by name and with commas between, that the driver hands to its workers.
 FORWARDED = "CROSSFUSE_FORWARD"
-_SECRET_NAME = re.compile("SECRET|PASSWORD|TOKEN$|KEY_ID")
+_SECRET_NAME = re.compile("SECRET|PASSWORD|TOKEN$|KEY_ID|WEBHOOK")
 # Hiding a shorter value would garble ordinary words.
 _SHORTEST_SECRET = 6
 

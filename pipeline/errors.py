@@ -16,6 +16,10 @@ class OutageError(RunError):
     """A service didn't answer, so trying again later may work."""
 
 
+class DivergedError(RunError):
+    """The loss is not finite, and the same run would end so again."""
+
+
 class NoRoomError(InputError):
     """The tables don't fit the workers, so more workers may do."""
 

@@ -45,9 +45,13 @@ def locate(location: str) -> tuple[fs.FileSystem, str]:
     if not is_remote(location):
         return fs.LocalFileSystem(), location
     path = location.removeprefix("s3://")
+    return _s3(path.partition("/")[0], *s3_settings()), path
+
+
+def s3_settings() -> tuple[str | None, str | None]:
+    """The region and the endpoint."""
     region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-    return _s3(path.partition("/")[0], region, endpoint), path
+    return region, os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
 
 
 @cache
@@ -93,6 +97,10 @@ class Folder:
     def __truediv__(self, name: str) -> "Folder":
         return Folder(f"{self.location}/{name}")
 
+    @property
+    def name(self) -> str:
+        return self.location.rpartition("/")[2]
+
     def read(self, name: str) -> bytes:
         with self._open() as (store, path), store.open_input_file(f"{path}/{name}") as file:
             return file.read()
@@ -111,13 +119,17 @@ class Folder:
             found = store.get_file_info(fs.FileSelector(path, allow_not_found=True))
         return sorted(info.base_name for info in found)
 
-    def download(self, into: Path) -> None:
+    def files(self) -> dict[str, fs.FileInfo]:
+        """At any depth, by their paths from here."""
         with self._open() as (store, path):
-            for info in store.get_file_info(fs.FileSelector(path, True, recursive=True)):
-                if info.is_file:
-                    target = into / Path(info.path).relative_to(path)
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    fs.copy_files(info.path, str(target), source_filesystem=store)
+            found = store.get_file_info(fs.FileSelector(path, True, recursive=True))
+        return {info.path[len(path) + 1 :]: info for info in found if info.is_file}
+
+    def download(self, into: Path) -> None:
+        with self._open() as (store, _):
+            for name, info in self.files().items():
+                (into / name).parent.mkdir(parents=True, exist_ok=True)
+                fs.copy_files(info.path, str(into / name), source_filesystem=store)
 
     def remove_file(self, name: str) -> None:
         with suppress(FileNotFoundError), self._open() as (store, path):

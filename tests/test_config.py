@@ -161,6 +161,9 @@ def test_the_reference_lists_every_key():
         "cluster.": schema.ClusterConfig.model_fields,
         "checkpoint.": schema.CheckpointConfig.model_fields,
         "tracking.": schema.TrackingConfig.model_fields,
+        "nightly.": schema.NightlyConfig.model_fields,
+        "checks.": schema.ChecksConfig.model_fields,
+        "gate.": schema.GateConfig.model_fields,
     }
     reference = (Path(__file__).parents[1] / "docs/config.md").read_text()
     documented = set(re.findall(r"^\| `([\w.]+)` \|[^|\n]*\|[^|\n]+\|$", reference, re.MULTILINE))

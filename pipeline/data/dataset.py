@@ -3,9 +3,9 @@
 import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 from fsspec.implementations.arrow import ArrowFSWrapper
@@ -44,6 +44,14 @@ class Dataset:
         target = os.path.realpath(output)
         if any(os.path.realpath(file.path) == target for file in self.files):
             raise InputError(f"{output} is one of the input files. Choose another output path.")
+
+    def with_nulls_for(self, columns: Iterable[str]) -> "Dataset":
+        """Reads these columns as null in the files that lack them."""
+        wanted, files = set(columns), []
+        for file in self.files:
+            absent = dict.fromkeys(wanted - set(file.columns))
+            files.append(replace(file, partitions=file.partitions | absent) if absent else file)
+        return Dataset(self.name, tuple(files))
 
     def groups(self) -> list[tuple[DataFile, int]]:
         """Every row group that holds rows."""
@@ -84,7 +92,7 @@ def _find_files(location: str) -> list[str]:
         fixed, *wild = re.split(r"/(?=[^/]*[*?\[])", path, maxsplit=1)
         matches = ArrowFSWrapper(filesystem).glob(path) if wild else []
         roots = filesystem.get_file_info(
-            [match for match in matches if not _is_hidden(match.removeprefix(fixed))]
+            [match for match in matches if not is_hidden(match.removeprefix(fixed))]
         )
     if not roots and in_ray_job() and not is_remote(location):
         raise InputError(
@@ -97,14 +105,14 @@ def _find_files(location: str) -> list[str]:
     files = [root for root in roots if root.is_file]
     for folder in (root.path for root in roots if not root.is_file):
         for info in filesystem.get_file_info(fs.FileSelector(folder, recursive=True)):
-            if info.type != fs.FileType.Directory and not _is_hidden(info.path[len(folder) :]):
+            if info.type != fs.FileType.Directory and not is_hidden(info.path[len(folder) :]):
                 files.append(info)
     if not files:
         raise InputError(f"{location} holds no Parquet files. Check the path.")
     return sorted("s3://" * is_remote(location) + info.path for info in files)
 
 
-def _is_hidden(relative_path: str) -> bool:
+def is_hidden(relative_path: str) -> bool:
     """Markers, checksums and half-written files, as Spark and Hive name them."""
     return any(
         name.startswith(".") or (name.startswith("_") and "=" not in name)

@@ -1,5 +1,6 @@
-"""Chooses the validation rows when there is no validation set."""
+"""Sets some rows of a data set apart, such as those that validate."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,12 +40,39 @@ class TimeHoldout:
         return as_times(self.columns[0], raw[self.columns[0]]) >= self.start
 
 
-Holdout = ShareHoldout | TimeHoldout
+@dataclass(frozen=True)
+class RowRange:
+    """The rows from `low` up to `high`, by their `time` or, without one, by a lot in [0, 1)."""
+
+    time: str | None
+    low: float = -np.inf
+    high: float = np.inf
 
 
-def choose_holdout(dataset: Dataset, share: float, time: str | None) -> Holdout:
-    if time is None:
-        return ShareHoldout(share)
+@dataclass(frozen=True)
+class ChosenRows:
+    """A range of rows for some files, by path, and all of every other file."""
+
+    ranges: Mapping[str, RowRange]
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(sorted({rows.time for rows in self.ranges.values() if rows.time}))
+
+    def holds(self, file: DataFile, first_row: int, raw: pa.RecordBatch) -> NDArray[np.bool_]:
+        if (rows := self.ranges.get(file.path)) is None:
+            return np.ones(len(raw), bool)
+        if rows.time is None:
+            places = row_lottery(file.identity, first_row, len(raw))
+        else:
+            places = np.nan_to_num(as_times(rows.time, raw[rows.time]), nan=-np.inf)
+        return (places >= rows.low) & (places < rows.high)
+
+
+Holdout = ShareHoldout | TimeHoldout | ChosenRows
+
+
+def sample_times(dataset: Dataset, time: str) -> NDArray[np.float64]:
     check_columns(dataset, {time: "time"})
     random, rate = np.random.default_rng(0), TIME_SAMPLE_ROWS / dataset.rows
     pieces = []
@@ -52,7 +80,13 @@ def choose_holdout(dataset: Dataset, share: float, time: str | None) -> Holdout:
         with file.named_in_errors():
             for chunk in file.read(group, [time]):
                 pieces.append(as_times(time, chunk[time])[random.random(len(chunk)) < rate])
-    sample = np.concatenate(pieces)
+    return np.concatenate(pieces)
+
+
+def choose_holdout(dataset: Dataset, share: float, time: str | None) -> Holdout:
+    if time is None:
+        return ShareHoldout(share)
+    sample = sample_times(dataset, time)
     times, counts = np.unique(sample[~np.isnan(sample)], return_counts=True)
     if len(times) < 2:
         raise InputError(

@@ -55,7 +55,7 @@ class DataFile:
             for chunk in reader.iter_batches(CHUNK_ROWS, [group], stored, use_threads=False):
                 rows += len(chunk)
                 for name in self.partitions.keys() & columns:
-                    value = pa.scalar(self.partitions[name], pa.string())
+                    value = pa.scalar(self.partitions[name])
                     chunk = chunk.append_column(name, pa.repeat(value, len(chunk)))
                 yield chunk
             if rows != self.group_rows[group]:

@@ -1,9 +1,8 @@
 """Guesses each column's kind and table size from a sample."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +13,8 @@ from crossfuse.pipeline.data.dataset import Dataset
 from crossfuse.pipeline.data.encoders import as_floats, list_items
 from crossfuse.pipeline.data.ids import distinct_ids
 from crossfuse.pipeline.data.integer_ids import look_like_ids
-from crossfuse.pipeline.data.parquet_file import CHUNK_ROWS, DataFile
+from crossfuse.pipeline.data.parquet_file import DataFile
+from crossfuse.pipeline.data.sample import sample_rows
 from crossfuse.pipeline.data.schema import check_columns, column_families, type_change_error
 from crossfuse.pipeline.data.target import Target
 from crossfuse.pipeline.errors import InputError, did_you_mean
@@ -25,6 +25,7 @@ MAX_HASHED = 1 << 22
 _ID_NAME = re.compile(r"(^|[^a-zA-Z])(?i:id|uid|uuid|key|code|zip|sku)$|[a-z](Id|ID)$")
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 _DATE_TEXT = r"^\d{4}-\d\d-\d\d([T ]\d\d:.*)?$"
+_DATE_FOLDER = _DATE_TEXT + r"|^(19|20)\d\d[01]\d[0-3]\d$"
 _TIME_NOTE = "a time, which can serve only as data.time"
 
 Entry = dict[str, str | int]
@@ -49,7 +50,7 @@ def profile_columns(dataset: Dataset, target: Target, ignore: Sequence[str]) -> 
     columns = [name for name in dataset.columns if name not in (*target.roles, *ignore, *indexes)]
     families = {column: column_families(dataset, column) for column in columns}
     usable = [c for c in columns if not any(f.endswith("other") for f in families[c])]
-    sample = list(_sample(dataset, [target.label, *usable]))
+    sample = list(sample_rows(dataset, [target.label, *usable], SAMPLE_ROWS))
     labels = np.concatenate([target.labels(chunk) for _, chunk in sample])
 
     profiles = [
@@ -63,19 +64,6 @@ def profile_columns(dataset: Dataset, target: Target, ignore: Sequence[str]) -> 
         reasons = "".join(f"; {profile.column!r} is {profile.note}" for profile in profiles[:5])
         raise InputError(f"{dataset.name} has no column to learn from{reasons}. Add some.")
     return profiles
-
-
-def _sample(dataset: Dataset, columns: list[str]) -> Iterator[tuple[DataFile, pa.RecordBatch]]:
-    """Chunks from row groups all over the data set, and from all over each group."""
-    groups = dataset.groups()
-    count = min(len(groups), max(32, SAMPLE_ROWS * len(groups) // dataset.rows))
-    quota = SAMPLE_ROWS // count + 1
-    for place in np.unique(np.linspace(0, len(groups) - 1, count).round().astype(int)):
-        file, group = groups[place]
-        # Decoding is what costs, so a huge group is sampled from its start only.
-        span = min(file.group_rows[group], 16 * quota + CHUNK_ROWS)
-        for chunk in islice(file.read(group, columns), -(-span // CHUNK_ROWS)):
-            yield file, chunk.slice(0, -(-len(chunk) * quota // span))
 
 
 @dataclass(frozen=True)
@@ -127,7 +115,8 @@ class _Column:
         seen, once = len(counts), int((counts.to_numpy() == 1).sum())
         if seen == 0 or (kind == "id" and seen + bool(ids.null_count) == 1):
             return self._constant({"kind": kind})
-        if kind == "id" and pc.all(pc.match_substring_regex(distinct, _DATE_TEXT)).as_py():
+        dates = _DATE_FOLDER if self.name in self.dataset.files[0].partitions else _DATE_TEXT
+        if kind == "id" and pc.all(pc.match_substring_regex(distinct, dates)).as_py():
             return ColumnProfile(self.name, None, _TIME_NOTE)
         if once == len(ids) == self.dataset.rows:
             return ColumnProfile(self.name, None, "different in every row")

@@ -95,10 +95,14 @@ def check_columns(dataset: Dataset, roles: Mapping[str, Role]) -> None:
                 check_type(column, file.schema.field(column).type, role)
 
 
-def check_type(column: str, dtype: pa.DataType, role: Role) -> None:
-    needs, accepted = _ROLES[role]
+def fits(dtype: pa.DataType, role: Role) -> bool:
     stored = family(dtype)
-    if not stored.endswith("null") and not any(stored in together for together in accepted):
+    return stored.endswith("null") or any(stored in together for together in _ROLES[role][1])
+
+
+def check_type(column: str, dtype: pa.DataType, role: Role) -> None:
+    if not fits(dtype, role):
+        needs = _ROLES[role][0]
         is_feature = role in ("id", "ids", "number")
         use = f"a feature of kind {role}" if is_feature else f"data.{role}"
         fix = "train with another kind for it" if is_feature else "name another column"

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from crossfuse.pipeline.data.dataset import Dataset
 from crossfuse.pipeline.data.holdout import Holdout
+from crossfuse.pipeline.data.ids import row_lottery
 from crossfuse.pipeline.data.parquet_file import DataFile
 from crossfuse.pipeline.data.target import Target
 
@@ -35,12 +36,14 @@ class Split:
     """`strata` are lists of parts that every batch draws on in proportion to their rows.
 
     The first holds the rows in file order. Positives that were stored together form a second,
-    since no shuffle buffer could spread them over an epoch.
+    since no shuffle buffer could spread them over an epoch. The counts leave out the negatives
+    that `keep_negatives` drops.
     """
 
     target: Target
     holdout: Holdout | None
     held_out: bool
+    keep_negatives: float = 1.0
     strata: tuple[tuple[Part, ...], ...] = ()
     positives: int = 0
     weight: float = 0.0
@@ -61,6 +64,10 @@ class Split:
                 keep &= self.holdout.holds(part.file, first_row, chunk) == self.held_out
             if part.label is not None:
                 keep &= self.target.labels(chunk) == part.label
+            if self.keep_negatives < 1:
+                # Salted, so that it is independent of the holdout's lottery.
+                lots = row_lottery(f"negatives of {part.file.identity}", first_row, len(chunk))
+                keep &= self.target.labels(chunk) | (lots < self.keep_negatives)
             first_row += len(chunk)
             if keep.all():
                 yield chunk
@@ -69,10 +76,14 @@ class Split:
 
 
 def count_split(
-    dataset: Dataset, target: Target, holdout: Holdout | None = None, held_out: bool = False
+    dataset: Dataset,
+    target: Target,
+    holdout: Holdout | None = None,
+    held_out: bool = False,
+    keep_negatives: float = 1.0,
 ) -> Split:
     """Reads the label, weight and time columns, and so refuses bad values in them early."""
-    split = Split(target, holdout, held_out)
+    split = Split(target, holdout, held_out, keep_negatives)
     groups = [Part(file, group, file.group_rows[group]) for file, group in dataset.groups()]
     with ThreadPoolExecutor(8) as pool:
         counts = np.array(list(pool.map(lambda part: _count(split, part), groups)))

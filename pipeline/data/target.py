@@ -43,6 +43,9 @@ class Target:
         check_columns(dataset, target.roles)
         return target
 
+    def is_positive(self, value: str) -> bool:
+        return _meaning(value) == _meaning(self.positive)
+
     def labels(self, raw: pa.RecordBatch) -> NDArray[np.bool_]:
         classes, places = _classes(self.label, raw[self.label])
         for value in classes:
@@ -51,7 +54,7 @@ class Target:
                     f"the label {self.label!r} holds {value!r}, but its classes are "
                     f"{self.positive!r} and {self.negative!r}. Correct or remove those rows."
                 )
-        return np.array([_meaning(value) == _meaning(self.positive) for value in classes])[places]
+        return np.array([self.is_positive(value) for value in classes])[places]
 
     def weights(self, raw: pa.RecordBatch) -> NDArray[np.float32]:
         if self.weight is None:

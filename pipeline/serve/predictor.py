@@ -36,6 +36,7 @@ class Predictor:
             raise
         except (OSError, ValueError, KeyError, SafetensorError) as error:
             raise InputError(f"{path} is not a whole model ({error}). Copy it again.") from None
+        self.path, self.blueprint = path, blueprint
         self.encoders, self.target = blueprint.encoders, blueprint.target
         self._width = table_width(blueprint.options)
         with torch.random.fork_rng(devices=[]):

@@ -24,6 +24,25 @@ def put(client: "MlflowClient", run: "RunInfo", name: str, contents: bytes) -> N
         client.log_artifact(run.run_id, f"{scratch}/{path.name}", parent)
 
 
+def get(client: "MlflowClient", run: "RunInfo", name: str) -> bytes | None:
+    """A file at the top of the run's artifacts, if it is there."""
+    if folder := _as_folder(run.artifact_uri):
+        return folder.read(name) if name in folder.names() else None
+    if name not in (entry.path for entry in client.list_artifacts(run.run_id)):
+        return None
+    with tempfile.TemporaryDirectory() as scratch:
+        return Path(client.download_artifacts(run.run_id, name, scratch)).read_bytes()
+
+
+def remove_folder(client: "MlflowClient", run: "RunInfo", name: str) -> None:
+    if folder := _as_folder(run.artifact_uri):
+        (folder / name).remove()
+        return
+    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+    get_artifact_repository(run.artifact_uri, client.tracking_uri).delete_artifacts(name)
+
+
 def fetch(uri: str, into: Path, tracking_uri: str | None = None) -> Path:
     """A local folder is used where it is."""
     if uri.startswith("s3://"):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.serve.blueprint import MANIFEST
@@ -16,6 +16,7 @@ from crossfuse.pipeline.tracking import artifacts
 from crossfuse.pipeline.tracking.outbox import patiently
 from crossfuse.pipeline.tracking.packaging import DATA_FOLDER, packaging
 from crossfuse.pipeline.tracking.store import connect, mlflow_errors, require_embedded_store
+from crossfuse.pipeline.train.record import Record
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -29,7 +30,7 @@ _NOT_FOUND = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
 def register(
     client: "MlflowClient",
     run: "RunInfo",
-    config: dict[str, Any],
+    record: Record,
     files: Mapping[str, Callable[[], bytes]],
     patience: float,
 ) -> str:
@@ -37,17 +38,17 @@ def register(
 
     Each request has `patience` of its own, so an outage doesn't undo a long copy.
     """
-    if uri := patiently(partial(_registered_as, client, run, config["name"]), patience):
+    if uri := patiently(partial(_registered_as, client, run, record.config["name"]), patience):
         return uri
 
     def store(path: str) -> None:
         patiently(lambda: artifacts.put(client, run, f"{ARTIFACT}/{path}", every[path]()), patience)
 
-    with packaging(list(config["features"])) as around:
+    with packaging(list(record.config["features"])) as around:
         every = around | {f"{DATA_FOLDER}/{name}": read for name, read in files.items()}
         with ThreadPoolExecutor(COPYING_THREADS) as pool:
             list(pool.map(store, every))
-    return patiently(partial(_create_version, client, run, config), patience)
+    return patiently(partial(_create_version, client, run, record), patience)
 
 
 def _registered_as(client: "MlflowClient", run: "RunInfo", name: str) -> str | None:
@@ -55,10 +56,10 @@ def _registered_as(client: "MlflowClient", run: "RunInfo", name: str) -> str | N
     return next((f"models:/{name}/{v.version}" for v in versions if v.name == name), None)
 
 
-def _create_version(client: "MlflowClient", run: "RunInfo", config: dict[str, Any]) -> str:
+def _create_version(client: "MlflowClient", run: "RunInfo", record: Record) -> str:
     from mlflow.exceptions import MlflowException
 
-    name = config["name"]
+    name = record.config["name"]
     if uri := _registered_as(client, run, name):
         return uri
     try:
@@ -66,22 +67,27 @@ def _create_version(client: "MlflowClient", run: "RunInfo", config: dict[str, An
     except MlflowException as error:
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
-    source, tags = f"{run.artifact_uri}/{ARTIFACT}", {"model.type": config["model"]["type"]}
+    source, tags = f"{run.artifact_uri}/{ARTIFACT}", {"model.type": record.config["model"]["type"]}
+    tags |= record.night.version_tags if record.night else {}
     return f"models:/{name}/{client.create_model_version(name, source, run.run_id, tags).version}"
 
 
 @contextmanager
 def open_model(model: str | Path) -> Iterator[Predictor]:
     """Opens a `models:/` or `runs:/` URI, or a folder that holds a model."""
-    name = str(model)
+    with local_copy(str(model)) as path:
+        yield Predictor(_model_folder(path, str(model)))
+
+
+@contextmanager
+def local_copy(model: str) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as scratch:
-        if name.startswith(("models:/", "runs:/")):
-            path = _download(name, Path(scratch))
-        elif is_remote(name):
-            path = artifacts.fetch(absolute(name), Path(scratch))
+        if model.startswith(("models:/", "runs:/")):
+            yield _download(model, Path(scratch))
+        elif is_remote(model):
+            yield artifacts.fetch(absolute(model), Path(scratch))
         else:
-            path = Path(absolute(name))
-        yield Predictor(_model_folder(path, name))
+            yield Path(absolute(model))
 
 
 def _model_folder(path: Path, name: str) -> Path:
@@ -115,14 +121,19 @@ def _download(uri: str, into: Path) -> Path:
 
 def _fetch(client: "MlflowClient", uri: str, into: Path) -> Path:
     """Resolves the URI with our client: `download_artifacts` would ask MLflow's default store."""
-    from mlflow.store.artifact.utils.models import get_model_name_and_version
-
     if uri.startswith("runs:/"):
         run_id, _, path = uri.removeprefix("runs:/").partition("/")
         source = f"{client.get_run(run_id).info.artifact_uri}/{path}"
     else:
-        name, *number = get_model_name_and_version(client, uri)
-        if not number:
-            raise InputError(f"{uri} names no version. Write {uri}/1, {uri}/latest or {uri}@ALIAS.")
-        source = client.get_model_version_download_uri(name, number[0])
+        source = client.get_model_version_download_uri(*registered_version(client, uri))
     return artifacts.fetch(source, into, client.tracking_uri)
+
+
+def registered_version(client: "MlflowClient", uri: str) -> tuple[str, str]:
+    """The name and the version that a `models:/` URI stands for."""
+    from mlflow.store.artifact.utils.models import get_model_name_and_version
+
+    name, *number = get_model_name_and_version(client, uri)
+    if not number:
+        raise InputError(f"{uri} names no version. Write {uri}/1, {uri}/latest or {uri}@ALIAS.")
+    return name, str(number[0])

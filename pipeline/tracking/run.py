@@ -43,11 +43,13 @@ from crossfuse.pipeline.train.record import StoredRun
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.entities import Run as MlflowRun
     from mlflow.entities import RunInfo
 
 MAX_TEXT_LENGTH = 5000
 MAX_BATCH_METRICS = 1000
 KEY_TAG, FOLDER_TAG = "crossfuse.key", "crossfuse.folder"
+FOLDERS_FILE = "train_folders.json"
 _TOTALS = (
     "epochs",
     "best_epoch",
@@ -79,10 +81,8 @@ class Run:
     def info(self) -> "RunInfo":
         """Finds the run by its key, or creates it."""
         client, config = self.client, self._record.config
-        experiment = _experiment_id(client, config["name"])
-        found = client.search_runs([experiment], f"tags.`{KEY_TAG}` = '{self._record.key}'")
-        if found:
-            run = found[0]
+        experiment = experiment_id(client, config["name"])
+        if run := find_run(client, experiment, self._record.key):
             for key in run.data.metrics:
                 history = client.get_metric_history(run.info.run_id, key)
                 self._sent |= {(key, metric.step) for metric in history}
@@ -91,7 +91,9 @@ class Run:
                 client.delete_tag(run.info.run_id, "error")
         else:
             tags = {KEY_TAG: self._record.key, FOLDER_TAG: self._folder}
-            run = client.create_run(experiment, self._began, tags, config["model"]["type"])
+            night = self._record.night
+            title = f"night {night.date}" if night else config["model"]["type"]
+            run = client.create_run(experiment, self._began, tags, title)
         log.info(RUN_ANNOUNCEMENT + (run_link(experiment, run.info.run_id) or run.info.run_id))
         return run.info
 
@@ -182,6 +184,7 @@ class Run:
         versions |= {"crossfuse": crossfuse.__version__, "python": platform.python_version()}
         self._tag({FOLDER_TAG: self._folder} | {f"version.{p}": v for p, v in versions.items()})
         self._put("config.yaml", yaml.safe_dump(self._record.config, sort_keys=False).encode())
+        self._put(FOLDERS_FILE, json.dumps(self._record.train_folders, indent=1).encode())
 
     def _send_start(self, event: Started) -> None:
         sizes = ("workers", "hosts", "device", "tower_parameters")
@@ -240,7 +243,11 @@ def _now() -> int:
     return int(time.time() * 1000)
 
 
-def _experiment_id(client: "MlflowClient", name: str) -> str:
+def find_run(client: "MlflowClient", experiment: str, key: str) -> "MlflowRun | None":
+    return next(iter(client.search_runs([experiment], f"tags.`{KEY_TAG}` = '{key}'")), None)
+
+
+def experiment_id(client: "MlflowClient", name: str) -> str:
     from mlflow.exceptions import MlflowException
 
     if client.get_experiment_by_name(name) is None:

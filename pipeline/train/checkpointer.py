@@ -17,6 +17,7 @@ from crossfuse.pipeline.memory import host_memory
 from crossfuse.pipeline.serve.blocks import TOWERS_FILE, WEIGHTS, Block
 from crossfuse.pipeline.train.checkpoint import OPTIMIZER_FILE, Checkpoint, Manifest, StoredFile
 from crossfuse.pipeline.train.events import Event, Incident, Saved
+from crossfuse.pipeline.train.inheritance import inherit
 from crossfuse.pipeline.train.job import Job
 from crossfuse.pipeline.train.learner import Learner
 from crossfuse.pipeline.train.process import COLLECTIVE_TIMEOUT
@@ -70,6 +71,8 @@ class Checkpointer:
             self._kept = manifest.kept
             return manifest.state
         self._learner.tables.initialise()
+        if (start := self._job.warm_start) is not None:
+            self._together(lambda: inherit(self._learner, start, self._job.folder.blueprint))
         return TrainingState()
 
     def is_numbered(self, step: int) -> bool:

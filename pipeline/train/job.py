@@ -7,6 +7,7 @@ from crossfuse.pipeline.config import Config
 from crossfuse.pipeline.data.split import Split
 from crossfuse.pipeline.storage import is_remote
 from crossfuse.pipeline.train.run_folder import RunFolder
+from crossfuse.pipeline.train.warm_start import WarmStart
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Job:
     train: Split
     valid: Split
     test: Split | None
+    warm_start: WarmStart | None
 
     def local_paths(self) -> dict[str, str]:
         splits = {"train": self.train, "valid": self.valid, "test": self.test}

@@ -1,5 +1,6 @@
 """One worker's model and optimizers: a training step, an evaluation, and their state."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -35,12 +36,17 @@ class Learner:
         self.hardware = group_hardware(device)
         tables = describe_tables(job.config, fitted_rows(blueprint.encoders))
         self.tables = ShardedTables(tables, config, job.batch_size, self.hardware, device)
+        self.tables.earlier_steps = job.warm_start.table_steps if job.warm_start else 0
 
         torch.manual_seed(config.seed)
         self.network = Network(blueprint.encoders.shape, blueprint.options).to(device)
         positives = job.train.positive_weight
-        self.network.prior.fill_(np.log(positives / (job.train.weight - positives)))
-        towers = [parameter for parameter in self.network.parameters() if parameter.numel()]
+        # Dropping negatives raises the odds by this much. Only the loss adds it, so the network
+        # learns the true odds.
+        self._sampling_shift = -math.log(job.train.keep_negatives)
+        odds = positives / (job.train.weight - positives)
+        self.network.prior.fill_(math.log(odds) - self._sampling_shift)
+        towers = list(self.network.trainable().values())
         self._optimizer = _TOWER_OPTIMIZERS[config.optimizer](towers, eps=EPSILON)
         # Not DistributedDataParallel: it regroups the gradients after its first step, so a resumed
         # run would add them up in another order, and round them differently.
@@ -62,7 +68,7 @@ class Learner:
         batch = batch.to(self.device)
         logits, sums = self._forward(batch)
         loss = F.binary_cross_entropy_with_logits(
-            logits, batch.labels, batch.weights, reduction="sum"
+            logits + self._sampling_shift, batch.labels, batch.weights, reduction="sum"
         )
         penalty = self._penalty(batch, sums[..., : self._options.embedding_dim])
 

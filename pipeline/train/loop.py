@@ -12,7 +12,7 @@ import torch.distributed as dist
 from crossfuse.pipeline.data.encoders import Encoders
 from crossfuse.pipeline.data.reader import Reader
 from crossfuse.pipeline.data.split import Split
-from crossfuse.pipeline.errors import RunError
+from crossfuse.pipeline.errors import DivergedError
 from crossfuse.pipeline.serve.blueprint import Blueprint
 from crossfuse.pipeline.train.checkpointer import Checkpointer
 from crossfuse.pipeline.train.events import EpochEnded, Event, Outcome, Progress, Started
@@ -143,7 +143,7 @@ def evaluation_reader(split: Split, encoders: Encoders) -> Reader:
 
 def _require_finite(stage: str, loss: float | None, step: int) -> None:
     if loss is None or not math.isfinite(loss):
-        raise RunError(
+        raise DivergedError(
             f"Training diverged: the {stage} loss is {loss} by step {step}. Lower "
             "train.learning_rate and train.table_learning_rate, or set train.warmup_steps."
         )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from crossfuse.pipeline.config import Config, DataConfig, FeatureConfig
 from crossfuse.pipeline.data.dataset import Dataset, open_dataset
 from crossfuse.pipeline.data.fitting import fit_encoders
+from crossfuse.pipeline.data.growth import grow_encoders
 from crossfuse.pipeline.data.holdout import choose_holdout
 from crossfuse.pipeline.data.profile import profile_columns
 from crossfuse.pipeline.data.schema import check_columns
@@ -14,6 +15,7 @@ from crossfuse.pipeline.data.split import Split, count_split
 from crossfuse.pipeline.data.target import Target, find_target
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.serve.blueprint import Blueprint
+from crossfuse.pipeline.train.warm_start import WarmStart
 
 MAX_DEFAULT_BATCH = 4096
 
@@ -27,6 +29,7 @@ class CheckedData:
     config: Config
     datasets: dict[str, Dataset]
     splits: dict[str, Split]
+    warm_start: WarmStart | None = None
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -54,7 +57,11 @@ class CheckedData:
         config, train = self.config, self.splits["train"]
         assert config.features is not None
         log.info(f"Fitting encoders on {train.rows:,} training rows")
-        encoders = fit_encoders(train, config.features, config.data.fit_rows)
+        if self.warm_start is None:
+            encoders = fit_encoders(train, config.features, config.data.fit_rows)
+        else:
+            earlier = self.warm_start.read_blueprint().encoders
+            encoders = grow_encoders(earlier, train, config.features, config.data.fit_rows)
         return Blueprint(config.model, encoders, train.target)
 
 
@@ -77,7 +84,7 @@ def check_data(config: Config) -> CheckedData:
         _check_features(datasets, features)
 
     splits = _count_splits(datasets, data, target)
-    _check_splits(splits, config)
+    check_splits(splits, config)
     data = data.model_copy(update={"positive": target.positive})
     return CheckedData(
         config.model_copy(update={"features": features, "data": data}), datasets, splits
@@ -95,13 +102,13 @@ def _count_splits(
     train = datasets["train"]
     targets = {name: target.for_scoring(datasets[name]) for name in datasets if name != "train"}
     holdout = None if data.valid else choose_holdout(train, data.valid_share, data.time)
-    splits = {"train": count_split(train, target, holdout)}
+    splits = {"train": count_split(train, target, holdout, keep_negatives=data.keep_negatives)}
     if holdout is not None:
         splits["valid"] = count_split(train, target, holdout, held_out=True)
     return splits | {name: count_split(datasets[name], targets[name]) for name in targets}
 
 
-def _check_splits(splits: Mapping[str, Split], config: Config) -> None:
+def check_splits(splits: Mapping[str, Split], config: Config) -> None:
     data = config.data
     source = ", ".join(data.train)
     more_rows = "Add rows, change data.valid_share, or set data.valid."
@@ -113,7 +120,7 @@ def _check_splits(splits: Mapping[str, Split], config: Config) -> None:
     if not 0 < splits["train"].positive_weight < splits["train"].weight:
         raise InputError(
             f"{source}: the rows that would train have only one class of {data.label!r}, "
-            f"not counting any of weight 0. {more_rows}"
+            f"not counting any of weight 0 or that data.keep_negatives drops. {more_rows}"
         )
     if not 0 < splits["valid"].positive_weight < splits["valid"].weight:
         problem = f"The validation rows have only one class of {data.label!r}, so they have no AUC."

@@ -25,6 +25,14 @@ _SHAPING_SPLITS = ("train", "valid")
 _LOCATIONS = ("data.train", "data.valid", "data.test")
 
 
+@dataclass(frozen=True)
+class NightlyRun:
+    """Marks a run that `nightly` makes. Its best checkpoint is kept, for the next warm start."""
+
+    date: str
+    version_tags: dict[str, str]
+
+
 @dataclass
 class Record:
     """`blueprint` has the encoders' checksums. `is_kept`: the files outlast the registration."""
@@ -35,6 +43,8 @@ class Record:
     rows: dict[str, int]
     batch_size: int
     uses_mlflow_server: bool
+    night: NightlyRun | None = None
+    train_folders: list[str] = field(default_factory=list)
     blueprint: dict[str, int] = field(default_factory=dict)
     resumed_from: list[int] = field(default_factory=list)
     incidents: list[str] = field(default_factory=list)
@@ -50,17 +60,24 @@ class StoredRun:
     record: Record
 
     @classmethod
-    def create(cls, data: CheckedData, uses_mlflow_server: bool) -> "StoredRun":
+    def create(
+        cls,
+        data: CheckedData,
+        uses_mlflow_server: bool,
+        root: Folder | None = None,
+        night: NightlyRun | None = None,
+    ) -> "StoredRun":
         config, owner = data.config, uuid.uuid4().hex
-        key = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{owner[:8]}"
-        root = Folder(config.checkpoint.path or str(home() / "runs")) / config.name / key
+        root = root or runs_folder(config) / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{owner[:8]}"
         record = Record(
-            key,
+            root.name,
             config.resolved(),
             data.fingerprints,
             data.rows,
             data.batch_size,
             uses_mlflow_server,
+            night,
+            sorted({file.path.rpartition("/")[0] for file in data.datasets["train"].files}),
         )
         run = cls(RunFolder(root, owner), record)
         try:
@@ -86,7 +103,7 @@ class StoredRun:
 
     def check_same_model(self, config: Config) -> None:
         # Parsed, so that keys which a later release has added take their defaults.
-        before, now = map(_shaping_keys, [Config.model_validate(self.record.config), config])
+        before, now = map(shaping_keys, [Config.model_validate(self.record.config), config])
         if config.features is None:
             before = {key: value for key, value in before.items() if not key.startswith("features")}
         if config.data.positive is None:
@@ -126,7 +143,7 @@ class StoredRun:
             self.save()
         identity = "-".join([record.key, *(f"{crc:08x}" for crc in record.blueprint.values())])
         splits = data.splits["train"], data.splits["valid"], data.splits.get("test")
-        return Job(data.config, self.folder, identity, record.batch_size, *splits)
+        return Job(data.config, self.folder, identity, record.batch_size, *splits, data.warm_start)
 
     def model_files(self, checkpoint: str) -> dict[str, Callable[[], bytes]]:
         """A checkpoint as a model: for each file, what reads and checks it."""
@@ -139,7 +156,11 @@ class StoredRun:
         return {name: partial(read_checked, folder, name, checksums[name]) for name in checksums}
 
 
-def _shaping_keys(settings: Config) -> dict[str, Any]:
+def runs_folder(config: Config) -> Folder:
+    return Folder(config.checkpoint.path or str(home() / "runs")) / config.name
+
+
+def shaping_keys(settings: Config) -> dict[str, Any]:
     """The keys that decide what is learnt. The others may change when a run is resumed."""
     config = settings.resolved()
     keys = {"name": config["name"], "checkpoint.path": config["checkpoint"]["path"]}

@@ -26,25 +26,31 @@ def read_checked(folder: Folder, name: str, crc32: int) -> bytes:
 
 
 def write_sealed(folder: Folder, name: str, value: Any) -> None:
-    """Writes a dataclass as JSON, with the format's version and a checksum."""
-    body = TypeAdapter(type(value)).dump_python(value, mode="json")
-    sealed = {"format": FORMAT, "crc32": _checksum(FORMAT, body), "body": body}
-    folder.write(name, json.dumps(sealed).encode())
+    folder.write(name, seal(value))
 
 
 def read_sealed(folder: Folder, name: str, kind: type[Value]) -> Value:
-    contents = _read(folder, name)
+    return unseal(_read(folder, name), f"{folder}/{name}", kind)
+
+
+def seal(value: Any) -> bytes:
+    """A dataclass as JSON, with the format's version and a checksum."""
+    body = TypeAdapter(type(value)).dump_python(value, mode="json")
+    return json.dumps({"format": FORMAT, "crc32": _checksum(FORMAT, body), "body": body}).encode()
+
+
+def unseal(contents: bytes, path: str, kind: type[Value]) -> Value:
     try:
         sealed = json.loads(contents)
         is_whole = sealed["crc32"] == _checksum(sealed["format"], sealed["body"])
     except (ValueError, KeyError, TypeError):
         is_whole = False
     if not is_whole:
-        raise DamagedError(f"{folder}/{name} fails its checksum")
+        raise DamagedError(f"{path} fails its checksum")
     if sealed["format"] != FORMAT:
         raise InputError(
-            f"{folder}/{name} has format {sealed['format']}, and this release reads format "
-            f"{FORMAT}. Upgrade crossfuse."
+            f"{path} has format {sealed['format']}, and this release reads format {FORMAT}. "
+            "Upgrade crossfuse."
         )
     return TypeAdapter(kind).validate_python(sealed["body"])
 

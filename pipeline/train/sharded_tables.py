@@ -35,6 +35,9 @@ INITIAL_BLOCK_ROWS = 1 << 14
 class ShardedTables:
     """Call `initialise`, or fill `blocks`, before the first lookup."""
 
+    # What the optimizer's state had seen before this run, for Adam's bias correction.
+    earlier_steps = 0
+
     def __init__(
         self,
         tables: Sequence[Table],
@@ -86,7 +89,7 @@ class ShardedTables:
 
     def update_copies(self, rate: float, step: int) -> None:
         for optimizer in self._copied.values():
-            optimizer.step(rate, step)
+            optimizer.step(rate, self.earlier_steps + step)
 
     def blocks(self, copies: bool = True) -> dict[Block, Tensor]:
         """Views of this worker's weights and optimizer state. After a write, call `rewritten`."""
@@ -109,7 +112,7 @@ class ShardedTables:
         for kernel in self._kernels:
             if kernel not in self._copied:
                 kernel.purge()
-                kernel.emb_module.set_optimizer_step(step)
+                kernel.emb_module.set_optimizer_step(self.earlier_steps + step)
 
     def initialise(self) -> None:
         """The values depend on the seed and the column's name, not on the plan."""

@@ -7,11 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from crossfuse.jobs.champion import promote, rollback, status
     from crossfuse.jobs.demo import demo
+    from crossfuse.jobs.demo_nightly import demo_nightly
     from crossfuse.jobs.doctor import doctor
     from crossfuse.jobs.evaluate import evaluate
     from crossfuse.jobs.init import init
     from crossfuse.jobs.job import follow_job, job_status, stop_job
+    from crossfuse.jobs.nightly import nightly
     from crossfuse.jobs.plan import plan
     from crossfuse.jobs.predict import predict
     from crossfuse.jobs.submit import submit
@@ -24,24 +27,33 @@ __all__ = [
     "InputError",
     "RunError",
     "demo",
+    "demo_nightly",
     "doctor",
     "evaluate",
     "follow_job",
     "init",
     "job_status",
+    "nightly",
     "plan",
     "predict",
+    "promote",
+    "rollback",
+    "status",
     "stop_job",
     "submit",
     "train",
     "ui",
 ]
+_SHARED_MODULES = {
+    "pipeline.errors": ("InputError", "RunError"),
+    "jobs.job": ("follow_job", "job_status", "stop_job"),
+    "jobs.champion": ("promote", "rollback", "status"),
+}
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use: torch, Ray and MLflow take seconds to import.
     if name not in __all__:
         raise AttributeError(f"module 'crossfuse' has no attribute {name!r}")
-    module = "pipeline.errors" if name.endswith("Error") else f"jobs.{name}"
-    module = "jobs.job" if "job" in name else module
+    module = next((m for m, names in _SHARED_MODULES.items() if name in names), f"jobs.{name}")
     return getattr(import_module(f"crossfuse.{module}"), name)

@@ -1,0 +1,109 @@
+"""Carries fitted encoders over to new rows and a changed list of features."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crossfuse.pipeline.config import MAX_TABLE_ROWS, FeatureConfig
+from crossfuse.pipeline.data.encoders import (
+    RESERVED_ROWS,
+    UNSEEN_ROW,
+    BinsEncoder,
+    Encoder,
+    Encoders,
+    HashEncoder,
+    ScaledEncoder,
+    SharedEncoder,
+    TableEncoder,
+    VocabularyEncoder,
+)
+from crossfuse.pipeline.data.fitting import fit_encoders
+from crossfuse.pipeline.data.split import Split
+
+log = logging.getLogger(__name__)
+
+
+def grow_encoders(
+    earlier: Encoders, split: Split, features: Mapping[str, FeatureConfig], max_rows: int
+) -> Encoders:
+    """Bins and scalers stay as they are, vocabularies take in new ids, and new columns are fit."""
+    kept = {e.column: e for e in earlier.all if e.column in features}
+    kept = {c: e for c, e in kept.items() if encoding_of(e) == _stated_encoding(features[c])}
+    to_fit = {c: f for c, f in features.items() if f.kind != "number" or c not in kept}
+    for column, encoder in kept.items():
+        if isinstance(encoder, HashEncoder):
+            size = _grown_size(encoder, features[column].size)
+            to_fit[column] = features[column].model_copy(update={"size": size})
+
+    grown = kept | {e.column: e for e in fit_encoders(split, to_fit, max_rows).all}
+    for column, fresh in grown.items():
+        if isinstance(old := kept.get(column), VocabularyEncoder):
+            assert isinstance(fresh, VocabularyEncoder)
+            grown[column] = _merged(old, fresh, features[column])
+    for column, fresh in grown.items():
+        if isinstance(fresh, SharedEncoder):
+            grown[column] = replace(fresh, owner=grown[fresh.owner.column])  # type: ignore[arg-type]
+    return Encoders.of([grown[column] for column in features])
+
+
+def encoding_of(encoder: Encoder) -> str:
+    """What a model has learnt about a column carries over only while this stays the same."""
+    if isinstance(encoder, ScaledEncoder):
+        return "log" if encoder.log else "standard"
+    if isinstance(encoder, SharedEncoder):
+        return f"table of {encoder.owner.column}"
+    return {VocabularyEncoder: "vocabulary", HashEncoder: "hash", BinsEncoder: "bins"}[
+        type(encoder)
+    ]
+
+
+def earlier_rows(old: TableEncoder, new: TableEncoder, start: int, stop: int) -> NDArray[np.int64]:
+    """For each of these rows of a grown table, the row that its ids looked up before."""
+    rows = np.arange(start, stop)
+    ids = rows[max(RESERVED_ROWS - start, 0) :]
+    if isinstance(old, VocabularyEncoder) and isinstance(new, VocabularyEncoder):
+        ids[:] = old.rows_of(new.keys[ids - RESERVED_ROWS])
+    elif isinstance(old, HashEncoder):
+        ids[:] = old.rows_of((ids - RESERVED_ROWS).astype(np.uint64))
+    return rows
+
+
+def _stated_encoding(feature: FeatureConfig) -> str:
+    if feature.table is not None:
+        return f"table of {feature.table}"
+    return "vocabulary" if feature.encoding == "exact" else feature.encoding
+
+
+def _grown_size(old: HashEncoder, wanted: int) -> int:
+    """Only with a whole multiple of the buckets did all ids of a new row share an old one."""
+    buckets = old.size - RESERVED_ROWS
+    size = RESERVED_ROWS + buckets * max((wanted - RESERVED_ROWS) // buckets, 1)
+    if abs(size - wanted) > wanted / 100:
+        log.warning(
+            f"The hashed table of {old.column!r} has {size:,} rows, not {wanted:,}, until the next "
+            "full retrain. A warm start can only multiply its size by a whole number."
+        )
+    return size
+
+
+def _merged(
+    old: VocabularyEncoder, fresh: VocabularyEncoder, feature: FeatureConfig
+) -> VocabularyEncoder:
+    new = np.flatnonzero(old.rows_of(fresh.keys) == UNSEEN_ROW)
+    room = max(
+        (MAX_TABLE_ROWS if feature.encoding == "exact" else feature.size) - old.table_rows, 0
+    )
+    if len(new) > room:
+        log.warning(
+            f"The table of {old.column!r} is full, so {len(new) - room:,} new ids share the unseen "
+            f"row. Raise features.{old.column}.size to give them their own."
+        )
+    commonest = new[np.argsort(-fresh.frequencies[RESERVED_ROWS + new], kind="stable")[:room]]
+    keys = np.union1d(old.keys, fresh.keys[commonest])
+    now, before = fresh.rows_of(keys), old.rows_of(keys)
+    of_ids = np.where(now != UNSEEN_ROW, fresh.frequencies[now], old.frequencies[before])
+    frequencies = np.concatenate([fresh.frequencies[:RESERVED_ROWS], of_ids])
+    return replace(fresh, keys=keys, frequencies=frequencies)

@@ -1,0 +1,1 @@
+"""The parts of the nightly loop: days, checks, the gate, the lineage and the report."""

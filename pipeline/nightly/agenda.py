@@ -1,0 +1,102 @@
+"""Which candidates a night tries, given the good days and what the champion has learnt."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import date
+from functools import cached_property, partial
+
+from crossfuse.pipeline.config import Config
+from crossfuse.pipeline.nightly.candidate import Candidate, obstacle_to_warm_start, recipe
+from crossfuse.pipeline.nightly.ledger import Ledger
+from crossfuse.pipeline.nightly.lineage import Champion, Lineage
+
+
+@dataclass(frozen=True)
+class Agenda:
+    """`since` starts a backfill. `last_full_try` is the latest earlier night that made one."""
+
+    night: date
+    config: Config
+    ledger: Ledger
+    champion: Champion | None
+    since: date | None
+    wants_full: bool
+    last_full_try: date | None
+
+    @cached_property
+    def days(self) -> list[date]:
+        """The ready days that matter tonight. Without a champion, that is all of them."""
+        last = max(self.night, self._lineage.newest)
+        return [
+            day
+            for day in self.ledger.ready
+            if day <= last
+            and (
+                self.champion is None
+                or self._in_window(day, last)
+                or day == self._lineage.newest
+                or (self.since or self.night) <= day <= self.night
+            )
+        ]
+
+    @property
+    def new_days(self) -> list[date]:
+        """Late days and those of rejected candidates among them."""
+        return [day for day in self._good if day <= self.night and day not in self._lineage.days]
+
+    @property
+    def bad_days(self) -> list[date]:
+        ledger = self.ledger
+        return [day for day in self.days if not (ledger.is_good(day) or ledger.is_skipped(day))]
+
+    def candidates(self) -> Iterator[Candidate]:
+        """A full retrain that is rejected doesn't cost the night its warm start."""
+        if (gate_day := self._gate_day) is None:
+            return
+        make = partial(Candidate, self.night, self.config, self.ledger, self.champion)
+        if self.champion is None:
+            yield make(self._good, gate_day, "there is no champion")
+            return
+        obstacle = obstacle_to_warm_start(self.champion, self.config)
+        reason = (obstacle if self.new_days else None) or self._reason_for_full(gate_day)
+        if reason:
+            window = [day for day in self._good if self._in_window(day, gate_day)]
+            yield make(window, gate_day, reason)
+        if self.new_days and not obstacle:
+            yield make(self.new_days, gate_day, None)
+
+    @property
+    def _gate_day(self) -> date | None:
+        """The newest day, if it has rows that the champion has not learnt."""
+        newest = max([*self.new_days, self._lineage.newest])
+        if newest > self._lineage.newest or (self._lineage.cut and self.ledger.is_good(newest)):
+            return newest
+        return None
+
+    def _reason_for_full(self, gate_day: date) -> str | None:
+        lineage, nightly = self._lineage, self.config.nightly
+        is_fresh = lineage.last_full == gate_day and lineage.recipe == recipe(self.config)
+        if self.wants_full and not is_fresh:
+            return "--full was given"
+        for day in (day for day in self.days if day in lineage.days):
+            if self.ledger.is_skipped(day):
+                return f"{day} is skipped, and the champion has learnt it"
+            is_watched = self.ledger.is_good(day) and nightly.on_rewrite == "retrain"
+            if is_watched and lineage.days[day] not in (None, self.ledger[day].fingerprint):
+                return f"{day} was rewritten"
+        if self.new_days and nightly.full_every_days and lineage.last_full:
+            waited = (gate_day - max(lineage.last_full, self.last_full_try or date.min)).days
+            if waited >= nightly.full_every_days:
+                return f"the last one was {waited} days ago"
+        return None
+
+    @property
+    def _good(self) -> Sequence[date]:
+        return list(filter(self.ledger.is_good, self.days))
+
+    @property
+    def _lineage(self) -> Lineage:
+        return self.champion.lineage if self.champion else Lineage()
+
+    def _in_window(self, day: date, last: date) -> bool:
+        return 0 <= (last - day).days < self.config.nightly.window_days

@@ -1,0 +1,184 @@
+"""One candidate: the rows that it trains on and is judged on, and the model that it starts from."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from datetime import date
+from functools import cached_property
+
+from crossfuse.pipeline.config import Config
+from crossfuse.pipeline.data.dataset import Dataset, open_dataset
+from crossfuse.pipeline.data.holdout import ChosenRows, RowRange
+from crossfuse.pipeline.data.schema import Role, check_columns
+from crossfuse.pipeline.data.split import Split, count_split
+from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.nightly.cut import Cut, choose_cut
+from crossfuse.pipeline.nightly.ledger import Ledger
+from crossfuse.pipeline.nightly.lineage import Champion, Lineage
+from crossfuse.pipeline.train.checkpoint import Checkpoint
+from crossfuse.pipeline.train.prepare import CheckedData, check_splits
+from crossfuse.pipeline.train.record import StoredRun, shaping_keys
+from crossfuse.pipeline.train.warm_start import WarmStart
+
+# A tag holds 8,000 characters.
+MOST_LISTED_DAYS = 400
+
+
+class TooFewRowsError(Exception):
+    """The candidate can't be trained or judged on so little."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """It learns `days`, and is judged on `gate_day`. `full` says why it starts anew, if it does."""
+
+    night: date
+    settings: Config
+    ledger: Ledger
+    champion: Champion | None
+    days: Sequence[date]
+    gate_day: date
+    full: str | None
+
+    @property
+    def parent(self) -> Champion | None:
+        return None if self.full else self.champion
+
+    @property
+    def start(self) -> str:
+        return "full" if self.full else "warm"
+
+    @cached_property
+    def config(self) -> Config:
+        config, ledger = self.settings, self.ledger
+        folders = [folder for day in self.days for folder in ledger.ready[day].folders]
+        data = config.data.model_copy(update={"train": folders, "positive": ledger.target.positive})
+        train = config.train
+        if self.parent:
+            train = train.model_copy(update={"epochs": config.nightly.epochs, "schedule": "cosine"})
+        return config.model_copy(update={"data": data, "train": train})
+
+    @cached_property
+    def key(self) -> str:
+        """The same inputs give the same key, which is how a rerun finds its run and verdict."""
+        days = {*self.days, self.gate_day, *([self._owed.day] if self._owed else [])}
+        inputs = [recipe(self.settings), self.parent and self.parent.version, str(self.cut)]
+        inputs += [f"{day} {self.ledger[day].stamp}" for day in sorted(days)]
+        return f"{self.night}-{_digest(inputs)}"
+
+    @property
+    def version_tags(self) -> dict[str, str]:
+        days = ",".join(map(str, self.days))
+        return {
+            "days": days
+            if len(self.days) <= MOST_LISTED_DAYS
+            else f"{self.days[0]}..{self.days[-1]}",
+            "newest_day": str(self.gate_day),
+            "parent": self.parent.version if self.parent else "none",
+            "verdict": "pending",
+        }
+
+    @cached_property
+    def cut(self) -> Cut:
+        """A day that the champion was judged on keeps its gate rows, which that never learnt."""
+        earlier = self.champion.lineage.cut if self.champion else None
+        if earlier is None or earlier.day != self.gate_day:
+            return choose_cut(self.gate_day, self._open(self.gate_day), self.config)
+        return (
+            earlier if self.parent else replace(earlier, trains_valid=self.config.train.epochs == 1)
+        )
+
+    def data(self) -> CheckedData:
+        ranges = {day: self.cut.trained if day == self.gate_day else None for day in self.days}
+        ranges |= {self._owed.day: self._owed.owed} if self._owed else {}
+        train, newest = self._choose(ranges), self._choose({self.gate_day: self.cut.valid})
+        splits = {
+            "train": self._count(*train, self.config.data.keep_negatives),
+            "valid": self._count(*newest),
+            "test": self._count(*self._choose({self.gate_day: self.cut.gate})),
+        }
+        if self.cut.trains_valid:
+            splits["valid"] = splits["test"]
+        try:
+            check_splits(splits, self.config)
+        except InputError:
+            counts = ", ".join(f"{s.positives:,} of {s.rows:,} {n} rows" for n, s in splits.items())
+            raise TooFewRowsError(f"Too few rows to train and judge. Positive: {counts}.") from None
+        datasets = {"train": train[0], "valid": newest[0], "test": newest[0]}
+        return CheckedData(self.config, datasets, splits)
+
+    def kept_start(self) -> WarmStart | None:
+        """The parent's own checkpoint, which has the optimizers' state, if it is still there."""
+        if self.parent is None or self.parent.lineage.folder is None:
+            return None
+        lineage, train = self.parent.lineage, self.config.train
+        try:
+            stored = StoredRun.open(self.parent.lineage.folder)
+        except InputError:
+            return None
+        if (outcome := stored.record.outcome) is None:
+            return None
+        checkpoint = Checkpoint(stored.folder.checkpoints / outcome.checkpoint)
+        earlier = stored.record.config["train"]
+        return WarmStart(
+            stored.folder.blueprint,
+            stored.record.blueprint,
+            checkpoint,
+            lineage.table_steps * (earlier["table_optimizer"] == train.table_optimizer),
+            earlier["optimizer"] == train.optimizer,
+        )
+
+    def lineage(self, stored: StoredRun, start: WarmStart | None) -> Lineage:
+        assert stored.record.outcome is not None
+        before = self.parent.lineage if self.parent else Lineage()
+        unknown = [d for d in before.days if before.days[d] is None and self.ledger.is_good(d)]
+        return Lineage(
+            before.days | {day: self.ledger[day].fingerprint for day in [*unknown, *self.days]},
+            self.cut,
+            before.last_full or self.gate_day,
+            recipe(self.settings),
+            str(stored.folder.root),
+            (start.table_steps if start else 0) + stored.record.outcome.steps,
+        )
+
+    @cached_property
+    def _owed(self) -> Cut | None:
+        """The rows that the parent was judged on, unless this candidate is judged on them too."""
+        cut = self.parent.lineage.cut if self.parent else None
+        return cut if cut and cut.day != self.gate_day and self.ledger.is_good(cut.day) else None
+
+    def _open(self, day: date) -> Dataset:
+        return open_dataset(self.ledger.ready[day].folders)
+
+    def _choose(self, ranges: Mapping[date, RowRange | None]) -> tuple[Dataset, ChosenRows]:
+        """A day from before a column was added, or from after it went, reads it as null."""
+        files = {day: self._open(day).files for day in sorted(ranges)}
+        chosen = ChosenRows({f.path: r for day, r in ranges.items() if r for f in files[day]})
+        dataset = Dataset(self.settings.data.train[0], sum(files.values(), ()))
+        gate, champion = self.config.gate, self.champion
+        roles: dict[str, Role] = {c: f.kind for c, f in (self.config.features or {}).items()}
+        others = [*gate.slices, *filter(None, [gate.group]), *chosen.columns]
+        others += champion.predictor.encoders.roles if champion else []
+        dataset = dataset.with_nulls_for([*roles, *others])
+        check_columns(dataset, roles)
+        return dataset, chosen
+
+    def _count(self, dataset: Dataset, rows: ChosenRows, keep_negatives: float = 1) -> Split:
+        return count_split(dataset, self.ledger.target, rows, True, keep_negatives)
+
+
+def recipe(config: Config) -> str:
+    """A hash of the settings that decide what is learnt, and how it is judged."""
+    keys = {key: value for key, value in shaping_keys(config).items() if key != "checkpoint.path"}
+    return _digest([keys, config.gate.model_dump(), config.nightly.epochs])
+
+
+def obstacle_to_warm_start(champion: Champion, config: Config) -> str | None:
+    before, now = asdict(champion.predictor.blueprint.options), asdict(config.model)
+    changed = [key for key in now if before.get(key) != now[key] and key != "dropout"]
+    return f"model.{changed[0]} has changed" if changed else None
+
+
+def _digest(values: object) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:12]

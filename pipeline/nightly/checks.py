@@ -1,0 +1,226 @@
+"""Compares a day with recent good days.
+
+A change counts only if it is large, beyond chance, and there against every one of those days. So a
+weekend passes once one weekend has.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from crossfuse.pipeline.config_nightly import Check, ChecksConfig
+from crossfuse.pipeline.nightly.paired import Estimate, Interval
+from crossfuse.pipeline.nightly.summary import Summary, Values
+
+# In standard errors. Chance goes past it once in 16,000 tries.
+CHANCE = 4.0
+# A change warns from this share of the size at which it stops.
+WARNING_SHARE = 0.4
+# Fewer ids than this may be a weekday or a release, which are meant to change.
+MANY_IDS = 20
+# Numbers that move but keep their size are more likely a clock than other units.
+UNITS_FACTOR = 1.5
+# The labels have come loose if the champion keeps less than this share of its lead over chance.
+SIGNAL_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: Check
+    column: str | None
+    level: Literal["warning", "stop"]
+    text: str
+
+
+@dataclass(frozen=True)
+class Shift:
+    """One feature's figures, each beside the nearest good day's."""
+
+    column: str
+    nulls: float
+    usual_nulls: float
+    distance: float | None
+    unseen: float | None
+
+
+def check_day(
+    day: Summary, recent: Sequence[Summary], features: Sequence[str], config: ChecksConfig
+) -> tuple[list[Finding], list[Shift]]:
+    """`recent` is in the order of its dates."""
+    if not recent:
+        return [], []
+    findings = [*_schema(day, recent, features), *_counts(day, recent, config)]
+    shifts = []
+    for column, values in day.features.items():
+        if usual := [other.features[column] for other in recent if column in other.features]:
+            feature = _Feature(column, values, usual, config)
+            shifts.append(feature.shift)
+            findings += feature.findings() if column not in config.ignore else []
+    return findings, shifts
+
+
+def check_signal(auc: Estimate, usual: Interval | None, label: str) -> list[Finding]:
+    """Flipped or shuffled labels can keep their rate. A candidate would learn them, and win."""
+    lead = max(usual.low - 0.5, 0) if usual else 0
+    if auc.value + CHANCE * np.linalg.norm(auc.errors) >= 0.5 + SIGNAL_SHARE * lead:
+        return []
+    before = f", against {usual.value:.3f} when it was promoted" if usual else ""
+    text = f"The champion's AUC on {label!r} is {auc.value:.3f}{before}. Are the labels in line?"
+    return [Finding("label_signal", label, "stop", text)]
+
+
+def softened(findings: Sequence[Finding], config: ChecksConfig) -> list[Finding]:
+    """With the stops first."""
+    found = [replace(f, level="warning") if f.check in config.warn_only else f for f in findings]
+    return sorted(found, key=lambda finding: finding.level != "stop")
+
+
+def _schema(day: Summary, recent: Sequence[Summary], features: Sequence[str]) -> Iterator[Finding]:
+    earlier = [other for other in recent if other.date < day.date]
+    if not earlier:
+        return
+    last = earlier[-1]
+    for column in sorted(last.columns - day.columns):
+        level: Literal["warning", "stop"] = "stop" if column in features else "warning"
+        yield Finding("schema", column, level, f"{column!r} is gone. {last.date} had it.")
+    for column in sorted(day.columns - last.columns):
+        use = "" if column in features else " To learn from it, add it to the config's features."
+        yield Finding("schema", column, "warning", f"{column!r} is new since {last.date}.{use}")
+
+
+def _counts(day: Summary, recent: Sequence[Summary], config: ChecksConfig) -> Iterator[Finding]:
+    like = min(recent, key=lambda other: abs(math.log(day.rows / other.rows)))
+    if abs(day.rows - like.rows) > CHANCE * math.sqrt(day.rows + like.rows):
+        text = f"The day has {day.rows:,} rows, against {like.rows:,} on {like.date}."
+        size, limit = abs(math.log(day.rows / like.rows)), math.log(config.rows)
+        yield from _graded("rows", None, size, limit, text, may_stop=day.rows < like.rows)
+
+    def log_odds(summary: Summary) -> float:
+        return math.log((summary.positives + 0.5) / (summary.rows - summary.positives + 0.5))
+
+    like = min(recent, key=lambda other: abs(log_odds(day) - log_odds(other)))
+    if _shares_differ(day.positives, day.rows, like.positives, like.rows):
+        text = (
+            f"{day.positives / day.rows:.2%} of {day.label!r} is positive "
+            f"({day.positives:,} rows), against {like.positives / like.rows:.2%} on {like.date}."
+        )
+        size, limit = abs(log_odds(day) - log_odds(like)), math.log(config.label_rate)
+        yield from _graded("label_rate", day.label, size, limit, text)
+
+
+class _Feature:
+    def __init__(
+        self, column: str, now: Values, usual: Sequence[Values], config: ChecksConfig
+    ) -> None:
+        self._column, self._now, self._config = column, now, config
+        self._like_in_nulls = min(usual, key=lambda v: abs(v.nulls / v.rows - now.nulls / now.rows))
+        self._usual = [values for values in usual if values.present and now.present]
+        distances = [_distance(now, values) for values in self._usual]
+        self._like = self._usual[int(np.argmin(distances))] if distances else now
+        self.shift = Shift(
+            column,
+            now.nulls / now.rows,
+            self._like_in_nulls.nulls / self._like_in_nulls.rows,
+            min(distances, default=None),
+            _unseen(now, self._usual) if distances and not now.is_number else None,
+        )
+
+    def findings(self) -> list[Finding]:
+        return [*self._nulls(), *(list(self._new_ids()) or self._drift())]
+
+    def _nulls(self) -> Iterator[Finding]:
+        now, like, shift = self._now, self._like_in_nulls, self.shift
+        if _shares_differ(now.nulls, now.rows, like.nulls, like.rows):
+            size = abs(shift.nulls - shift.usual_nulls) if now.present else 1
+            text = f"{self._column!r} is {shift.nulls:.1%} null, against {shift.usual_nulls:.1%}."
+            may_stop = shift.nulls > shift.usual_nulls
+            yield from _graded("nulls", self._column, size, self._config.nulls, text, may_stop)
+
+    def _new_ids(self) -> Iterator[Finding]:
+        if (unseen := self.shift.unseen) is None:
+            return
+        *earlier, last = self._usual
+        # Without two days to compare, the share of ids seen once is how many should be new.
+        usual = (
+            _unseen(last, earlier) if earlier else float((last.counts == 1).sum() / last.present)
+        )
+        counts = self._now.present, last.present
+        if _shares_differ(unseen * counts[0], counts[0], usual * counts[1], counts[1]):
+            text = f"{unseen:.0%} of the ids in {self._column!r} are new, against {usual:.0%}."
+            may_stop = bool(earlier) and len(last.distinct) >= MANY_IDS
+            size, limit = unseen - usual, self._config.unseen
+            yield from _graded("unseen", self._column, size, limit, text, may_stop)
+
+    def _drift(self) -> Iterator[Finding]:
+        now, like, distance = self._now, self._like, self.shift.distance
+        # A column with one value a day is a calendar.
+        if distance is None or all(len(values.distinct) == 1 for values in self._usual):
+            return
+        if len(now.distinct) == 1 and _shares_differ(
+            now.present, now.present, like.counts.max(), like.present
+        ):
+            text = f"{self._column!r} has one value, against {len(like.distinct):,}."
+            yield from _graded("drift", self._column, distance, self._config.drift, text)
+            return
+        text = f"{self._column!r} has drifted by {distance:.2f}"
+        if not now.is_number:
+            yield from _graded(
+                "drift", self._column, distance / 2, self._config.drift, f"{text}.", False
+            )
+            return
+        sizes = _typical_size(now), _typical_size(like)
+        text += f": its typical size is {sizes[0]:.4g}, against {sizes[1]:.4g}."
+        may_stop = max(sizes) > UNITS_FACTOR * min(sizes)
+        yield from _graded("drift", self._column, distance, self._config.drift, text, may_stop)
+
+
+def _graded(
+    check: Check, column: str | None, size: float, limit: float, text: str, may_stop: bool = True
+) -> Iterator[Finding]:
+    if size >= WARNING_SHARE * limit:
+        yield Finding(check, column, "stop" if may_stop and size >= limit else "warning", text)
+
+
+def _shares_differ(hits: float, total: int, other_hits: float, other_total: int) -> bool:
+    """A likelihood-ratio test, which unlike the normal one holds for a handful of hits."""
+    table = np.array([[hits, total - hits], [other_hits, other_total - other_hits]], float)
+    expected = np.outer(table.sum(1), table.sum(0)) / table.sum()
+    filled = table > 0
+    return bool(2 * table[filled] @ np.log(table[filled] / expected[filled]) > CHANCE**2)
+
+
+def _unseen(now: Values, usual: Sequence[Values]) -> float:
+    is_known = np.isin(now.distinct, np.concatenate([values.distinct for values in usual]))
+    return float(now.counts[~is_known].sum() / now.present)
+
+
+def _distance(now: Values, usual: Values) -> float:
+    """From 0 to 1, less what chance explains.
+
+    For numbers it is Kolmogorov and Smirnov's, also without the zeros, which new units leave in
+    place. For ids it is the share of the lookups that would have to move.
+    """
+    union = np.union1d(now.distinct, usual.distinct)
+    counts = np.zeros((2, len(union)))
+    for row, values in zip(counts, (now, usual), strict=True):
+        row[np.searchsorted(union, values.distinct)] = values.counts
+    if now.is_number:
+        return max(_widest_gap(counts), _widest_gap(counts[:, union != 0]))
+    shares, noise = counts / counts.sum(1, keepdims=True), (1 / counts.sum(1)).sum()
+    by_chance = 2 * np.sqrt(counts.sum(0) / counts.sum() * noise)
+    return float((np.abs(shares[0] - shares[1]) - by_chance).clip(min=0).sum() / 2)
+
+
+def _widest_gap(counts: np.ndarray) -> float:
+    if not (totals := counts.sum(1, keepdims=True)).all():
+        return 0.0
+    gap = np.abs(np.diff(counts.cumsum(1) / totals, axis=0)).max()
+    return max(float(gap - CHANCE / 2 * np.sqrt((1 / totals).sum())), 0.0)
+
+
+def _typical_size(values: Values) -> float:
+    sizes = np.repeat(np.abs(values.distinct), values.counts)
+    return float(np.median(sizes[sizes > 0])) if sizes.any() else 0.0

@@ -1,0 +1,122 @@
+"""Finds the days of a partitioned data set, and tells which are ready."""
+
+import hashlib
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time, timedelta
+from zoneinfo import ZoneInfo
+
+from pyarrow.fs import FileInfo
+
+from crossfuse.pipeline.config import Config
+from crossfuse.pipeline.data.dataset import is_hidden
+from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.storage import Folder
+
+NO_MARKER = "none"
+DAY, HOUR = timedelta(days=1), timedelta(hours=1)
+
+
+@dataclass(frozen=True)
+class Day:
+    """`stamp` changes with any of its files. `awaits` says why it is not ready, if it isn't."""
+
+    date: date
+    folders: tuple[str, ...]
+    stamp: str
+    awaits: str | None
+
+
+class Calendar:
+    def __init__(self, config: Config) -> None:
+        self._root, self._config = Folder(config.data.train[0]), config.nightly
+        self._zone = UTC if self._config.time_zone == "UTC" else ZoneInfo(self._config.time_zone)
+        self._delay = timedelta(hours=self._config.label_delay_hours)
+
+    def default_date(self, now: datetime) -> date:
+        """Yesterday, less the label delay's whole days: a later day could never be ready."""
+        return now.astimezone(self._zone).date() - DAY * (1 + self._delay.days)
+
+    def date_of(self, folder: str) -> date | None:
+        """The day that a folder, or any folder inside one, belongs to."""
+        found = self._match(folder.removeprefix(f"{self._root}/"))
+        return found[1].date() if found else None
+
+    def days(self, now: datetime) -> dict[date, Day]:
+        """Every day that has a file, in order."""
+        files: dict[date, list[str]] = defaultdict(list)
+        markers: dict[date, dict[str, bool]] = defaultdict(dict)
+        marked_hours: dict[date, set[int]] = defaultdict(set)
+        listing = self._list()
+        for path in sorted(listing):
+            if found := self._match(path.rpartition("/")[0]):
+                folder, moment = found
+                day, info = moment.date(), listing[path]
+                is_marker = path == f"{folder}/{self._config.marker}"
+                markers[day][folder] = markers[day].get(folder, False) or is_marker
+                marked_hours[day] |= {moment.hour} if is_marker else set()
+                if not is_hidden(path):
+                    files[day].append(f"{path} {info.size} {info.mtime_ns}")
+        if not markers:
+            example = next((f", such as {path}" for path in sorted(listing)), "")
+            raise InputError(
+                f"{self._root} has no files in folders like {self._config.pattern}"
+                + (f", but it has others{example}" if listing else "")
+                + ". Point data.train at the folder that holds the days, or set nightly.pattern."
+            )
+        first = self._config.first_day or date.min
+        return {
+            day: Day(
+                day,
+                tuple(f"{self._root}/{folder}" for folder in markers[day]),
+                hashlib.sha256("\n".join(files[day]).encode()).hexdigest()[:32],
+                self._lacks_marker(day, markers[day], marked_hours[day])
+                or self._is_early(day, now),
+            )
+            for day in sorted(markers)
+            if day >= first
+        }
+
+    def absence(self, day: date) -> str:
+        return f"{self._root}/{day.strftime(self._config.pattern)} has no files"
+
+    def _list(self) -> dict[str, FileInfo]:
+        try:
+            return self._root.files()
+        except OSError as error:
+            raise InputError(f"{self._root} can't be listed as a folder of days: {error}") from None
+
+    def _match(self, path: str) -> tuple[str, datetime] | None:
+        folder = "/".join(path.split("/")[: self._config.pattern.count("/") + 1])
+        with suppress(ValueError):
+            return folder, datetime.strptime(folder, self._config.pattern)
+        return None
+
+    def _lacks_marker(self, day: date, markers: dict[str, bool], hours: set[int]) -> str | None:
+        marker = self._config.marker
+        if marker == NO_MARKER:
+            return None
+        for folder, is_marked in markers.items():
+            if not is_marked:
+                return f"{self._root}/{folder} has no {marker}"
+        if "%H" in self._config.pattern and (absent := self._hours_of(day) - hours):
+            return f"hour {min(absent):02} of {day} has no {marker}"
+        return None
+
+    def _hours_of(self, day: date) -> set[int]:
+        """A day on which the clocks go forward lacks one."""
+        start, end = self._midnight(day), self._midnight(day + DAY)
+        return {
+            (start + HOUR * n).astimezone(self._zone).hour for n in range((end - start) // HOUR)
+        }
+
+    def _is_early(self, day: date, now: datetime) -> str | None:
+        ready_at = self._midnight(day + DAY) + self._delay
+        if now >= ready_at:
+            return None
+        cause = "its labels settle" if self._delay else "it ends"
+        return f"{cause} at {ready_at.astimezone(self._zone):%Y-%m-%d %H:%M %Z}"
+
+    def _midnight(self, day: date) -> datetime:
+        return datetime.combine(day, time(), self._zone).astimezone(UTC)

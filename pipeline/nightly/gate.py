@@ -1,0 +1,185 @@
+"""Decides from their scores on the same rows whether a candidate may replace the champion."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from crossfuse.pipeline.config_nightly import GateConfig
+from crossfuse.pipeline.nightly.paired import CONFIDENCE, Estimate, Interval, Rows
+
+# With fewer rows of a class than this, the intervals are rough, and a slice is not judged.
+FEW_ROWS = 30
+# On millions of rows every wobble of the mean score is significant. Within this it is no harm.
+CALIBRATION_MARGIN = 0.05
+NAMES = {
+    "logloss": "log loss",
+    "auc": "AUC",
+    "group_auc": "group AUC",
+    "calibration": "calibration",
+}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`difference` is the candidate's less the champion's."""
+
+    candidate: Interval
+    champion: float | None = None
+    difference: Interval | None = None
+    is_harm: bool = False
+
+
+@dataclass(frozen=True)
+class Findings:
+    """For all rows, or for a slice. `metrics` is empty if there was too little to judge."""
+
+    rows: int
+    positives: int
+    metrics: dict[str, Comparison]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`caution` is set when the rows can show little."""
+
+    passed: bool
+    reason: str
+    caution: str | None
+    overall: Findings
+    slices: dict[str, Findings]
+
+
+def judge(
+    rows: Rows,
+    candidate: np.ndarray,
+    champion: np.ndarray | None,
+    slices: Mapping[str, np.ndarray],
+    config: GateConfig,
+) -> Verdict:
+    """Takes each model's logits, and the places of each slice's rows by its name."""
+    unjudged = Findings(len(rows.labels), int(rows.labels.sum()), {})
+    caution = None
+    if rows.rarer_class < FEW_ROWS:
+        kind = "positives" if 2 * unjudged.positives <= unjudged.rows else "negatives"
+        caution = (
+            f"Too few {kind} to judge: {rows.rarer_class} in {unjudged.rows:,} rows. "
+            "Only a gross fault would show."
+        )
+    if not np.isfinite(candidate).all():
+        return Verdict(
+            False, "The candidate diverged: some scores are not finite.", None, unjudged, {}
+        )
+    if not rows.rarer_class:
+        return Verdict(False, "The gate's rows have only one class.", caution, unjudged, {})
+
+    overall = _compare(rows, candidate, champion, CONFIDENCE)
+    parts = {name: rows[places] for name, places in slices.items()}
+    judged = [name for name, part in parts.items() if part.rarer_class >= FEW_ROWS]
+    # Bonferroni's correction: among many slices, some would show harm by chance.
+    confidence = 1 - (1 - CONFIDENCE) / max(len(judged), 1)
+    by_slice = {
+        name: _compare(
+            parts[name],
+            candidate[places],
+            None if champion is None else champion[places],
+            confidence,
+        )
+        if name in judged
+        else Findings(len(places), int(parts[name].labels.sum()), {})
+        for name, places in slices.items()
+    }
+    objections = [*_floors(rows, candidate, overall, config)]
+    if champion is not None:
+        objections += _against_champion(overall, by_slice, config.require_gain, caution)
+    reason = objections[0] if objections else _approval(overall)
+    return Verdict(not objections, reason, caution, overall, by_slice)
+
+
+def _compare(
+    rows: Rows, candidate: np.ndarray, champion: np.ndarray | None, confidence: float
+) -> Findings:
+    metrics = {}
+    for name in NAMES:
+        if name == "group_auc" and rows.groups is None:
+            continue
+        measure = getattr(rows, name)
+        if (own := measure(candidate)) is None:
+            continue
+        metrics[name] = Comparison(own.interval(confidence))
+        if champion is not None:
+            other = measure(champion)
+            metrics[name] = Comparison(
+                own.interval(confidence),
+                other.value,
+                (own - other).interval(confidence),
+                _is_harm(name, own, other, confidence),
+            )
+    return Findings(len(rows.labels), int(rows.labels.sum()), metrics)
+
+
+def _is_harm(name: str, own: Estimate, other: Estimate, confidence: float) -> bool:
+    difference = (own - other).interval(confidence)
+    if name != "calibration":
+        return difference.low > 0 if name == "logloss" else difference.high < 0
+    # It is further from 1 if the difference and the midpoint's error have one sign.
+    alone, twice_midpoint = own.interval(confidence), (own + other).interval(confidence)
+    too_high = alone.low > 1 + CALIBRATION_MARGIN and difference.low > 0 and twice_midpoint.low > 2
+    too_low = (
+        alone.high < 1 - CALIBRATION_MARGIN and difference.high < 0 and twice_midpoint.high < 2
+    )
+    return too_high or too_low
+
+
+def _floors(rows: Rows, logits: np.ndarray, overall: Findings, config: GateConfig) -> Iterator[str]:
+    auc, loss, ratio = (overall.metrics[n].candidate for n in ("auc", "logloss", "calibration"))
+    if config.min_auc is not None and auc.value < config.min_auc:
+        yield f"The AUC, {auc.value:.4f}, is below gate.min_auc, {config.min_auc:g}."
+    if config.max_logloss is not None and loss.value > config.max_logloss:
+        yield f"The log loss, {loss.value:.4f}, is above gate.max_logloss, {config.max_logloss:g}."
+    if (limit := config.max_calibration_error) is not None and abs(ratio.value - 1) > limit:
+        yield (
+            f"The mean score is {ratio.value:.3f} times the positive rate, and "
+            f"gate.max_calibration_error is {limit:g}."
+        )
+    constant = rows.constant_logloss()
+    if (rows.logloss(logits) - constant).interval().low > 0:
+        yield (
+            f"The log loss, {loss.value:.4g}, is clearly worse than the {constant.value:.4g} of "
+            "giving every row the same score."
+        )
+
+
+def _against_champion(
+    overall: Findings, slices: Mapping[str, Findings], require_gain: bool, caution: str | None
+) -> Iterator[str]:
+    loss = overall.metrics["logloss"]
+    assert loss.difference is not None
+    if loss.difference.value > 0:
+        yield f"The log loss is worse than the champion's: {_figures(loss)}."
+    for place, findings in {"": overall, **{f" for {n}": f for n, f in slices.items()}}.items():
+        for name, comparison in findings.metrics.items():
+            if comparison.is_harm:
+                figures = _figures(comparison)
+                yield f"The {NAMES[name]}{place} is worse than the champion's: {figures}."
+    if require_gain and (caution or loss.difference.high >= 0):
+        yield f"gate.require_gain is set, and the gain in log loss is not clear: {_figures(loss)}."
+
+
+def _approval(overall: Findings) -> str:
+    loss, auc = overall.metrics["logloss"], overall.metrics["auc"].candidate
+    if loss.difference is None:
+        return (
+            f"There was no champion, and the floors hold: log loss {loss.candidate.value:.4f}, "
+            f"AUC {auc.value:.4f}."
+        )
+    standing = "better than" if loss.difference.high < 0 else "no worse than"
+    return f"The log loss is {standing} the champion's, {_figures(loss)}, and nothing shows harm."
+
+
+def _figures(comparison: Comparison) -> str:
+    assert comparison.difference is not None
+    return (
+        f"{comparison.candidate.value:.4f} against {comparison.champion:.4f} "
+        f"(difference {comparison.difference.low:+.2g} to {comparison.difference.high:+.2g})"
+    )

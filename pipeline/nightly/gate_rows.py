@@ -1,0 +1,131 @@
+"""Scores the gate's rows with both models, and checks the candidate as serving would load it."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from crossfuse.pipeline.config_nightly import GateConfig
+from crossfuse.pipeline.data.encoders import as_floats
+from crossfuse.pipeline.data.ids import distinct_ids, id_keys
+from crossfuse.pipeline.data.schema import family, fits
+from crossfuse.pipeline.data.split import Split
+from crossfuse.pipeline.metrics import sigmoid
+from crossfuse.pipeline.nightly.paired import Rows
+from crossfuse.pipeline.serve.predictor import Predictor
+
+SLICES_PER_COLUMN = 12
+SERVED_ROWS = 1000
+SERVING_TOLERANCE = 1e-5
+# The trainer may have run on a GPU, and added in another order.
+TRAINER_TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class ScoredRows:
+    """`request` has the first rows, raw."""
+
+    rows: Rows
+    candidate: np.ndarray
+    champion: np.ndarray | None
+    slices: dict[str, np.ndarray]
+    request: pa.RecordBatch
+
+
+def score_rows(
+    split: Split, candidate: Predictor, champion: Predictor | None, config: GateConfig
+) -> ScoredRows:
+    columns = [*candidate.encoders.roles, *(champion.encoders.roles if champion else ())]
+    columns += [*config.slices, *filter(None, [config.group])]
+    found: dict[str, list[np.ndarray]] = defaultdict(list)
+    sliced: dict[str, list[pa.Array]] = defaultdict(list)
+    request = None
+    for part in (part for parts in split.strata for part in parts):
+        with part.file.named_in_errors():
+            for raw in split.read(part, columns):
+                if request is None:
+                    request = raw.select(list(candidate.encoders.roles)).slice(0, SERVED_ROWS)
+                found["labels"].append(split.target.labels(raw))
+                found["weights"].append(split.target.weights(raw).astype(float))
+                found["candidate"].append(candidate.logits(raw))
+                if champion is not None:
+                    found["champion"].append(champion.logits(readable_by(champion, raw)))
+                if config.group:
+                    found["groups"].append(_group_keys(config.group, raw[config.group]))
+                for column in config.slices:
+                    sliced[column].append(_slice_values(column, raw[column]))
+    whole = {name: np.concatenate(pieces) for name, pieces in found.items()}
+    groups = _numbered(whole["groups"]) if config.group else None
+    slices = {name: at for column in sliced for name, at in _slices(column, sliced[column]).items()}
+    rows = Rows(whole["labels"], whole["weights"], groups)
+    return ScoredRows(rows, whole["candidate"], whole.get("champion"), slices, request)
+
+
+def serving_fault(model: Path, scored: ScoredRows, trainer_logloss: float | None) -> str | None:
+    """`model` is the registered folder, which MLflow loads with the code that it carries."""
+    import mlflow.pyfunc
+
+    loss = scored.rows.logloss(scored.candidate).value
+    if trainer_logloss is None or not np.isclose(loss, trainer_logloss, rtol=TRAINER_TOLERANCE):
+        return (
+            f"The registered model's log loss is {loss:.6g}, not the trainer's {trainer_logloss}."
+        )
+    frame = scored.request.to_pandas(integer_object_nulls=True, ignore_metadata=True)
+    try:
+        served = mlflow.pyfunc.load_model(str(model)).predict(frame)["score"].to_numpy()
+    except Exception as error:
+        return f"The registered model fails when MLflow serves it: {error}"
+    gap = np.abs(served - sigmoid(scored.candidate[: len(frame)])).max()
+    return None if gap <= SERVING_TOLERANCE else f"Served by MLflow, scores are off by {gap:.2g}."
+
+
+def readable_by(model: Predictor, raw: pa.RecordBatch) -> dict[str, pa.Array]:
+    """A column may have changed its kind since the champion was trained. To that it is null."""
+    return {
+        column: raw[column] if fits(raw[column].type, role) else pa.nulls(len(raw))
+        for column, role in model.encoders.roles.items()
+    }
+
+
+def _group_keys(column: str, values: pa.Array) -> np.ndarray:
+    ids, places = distinct_ids(column, values)
+    return np.where(ids.is_valid().to_numpy(zero_copy_only=False), id_keys(ids), 0)[places]
+
+
+def _numbered(keys: np.ndarray) -> np.ndarray:
+    """Each row without a group is a group of its own."""
+    distinct, groups = np.unique(keys, return_inverse=True)
+    groups[keys == 0] = len(distinct) + np.arange(np.count_nonzero(keys == 0))
+    return groups
+
+
+def _slice_values(column: str, values: pa.Array) -> pa.Array:
+    if family(values.type) == "float":
+        return pa.array(as_floats(column, values), from_pandas=True)
+    ids, places = distinct_ids(column, values)
+    return ids.take(places)
+
+
+def _slices(column: str, pieces: list[pa.Array]) -> dict[str, np.ndarray]:
+    """A column's commonest values or, for many different fractions, its quartiles."""
+    if any(pa.types.is_floating(piece.type) for piece in pieces):
+        numbers = np.concatenate([as_floats(column, piece) for piece in pieces])
+        if (numbers % 1 > 0).any() and len(np.unique(numbers)) > SLICES_PER_COLUMN:
+            return _quartiles(column, numbers)
+        pieces = [pa.array(numbers, from_pandas=True).cast(pa.large_string())]
+    ids, places = distinct_ids(column, pa.concat_arrays(pieces))
+    slices = {}
+    for place in np.argsort(-np.bincount(places), kind="stable")[:SLICES_PER_COLUMN]:
+        value = ids[place].as_py()
+        text = "null" if value is None else repr(value.decode(errors="replace"))
+        slices[f"{column} = {text}"] = np.flatnonzero(places == place)
+    return slices
+
+
+def _quartiles(column: str, numbers: np.ndarray) -> dict[str, np.ndarray]:
+    starts = np.unique(np.nanquantile(numbers, [0, 0.25, 0.5, 0.75], method="lower"))
+    names = [f"{column} = null"] + [f"{column} from {start:.10g}" for start in starts]
+    places = np.where(np.isnan(numbers), 0, np.searchsorted(starts, numbers, side="right"))
+    return {names[place]: np.flatnonzero(places == place) for place in np.unique(places)}

@@ -1,0 +1,215 @@
+"""Which days are good. Each is checked once, and again only if it or the checks change."""
+
+import json
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import date
+from functools import lru_cache
+from typing import Literal
+
+import numpy as np
+
+from crossfuse.pipeline.config import Config
+from crossfuse.pipeline.data.dataset import open_dataset
+from crossfuse.pipeline.data.sample import sample_rows
+from crossfuse.pipeline.data.target import Target
+from crossfuse.pipeline.errors import InputError, RunError
+from crossfuse.pipeline.nightly.checks import Finding, Shift, check_day, check_signal, softened
+from crossfuse.pipeline.nightly.days import Day
+from crossfuse.pipeline.nightly.gate import FEW_ROWS
+from crossfuse.pipeline.nightly.gate_rows import readable_by
+from crossfuse.pipeline.nightly.lineage import Champion
+from crossfuse.pipeline.nightly.paired import Rows
+from crossfuse.pipeline.nightly.summary import SAMPLE_ROWS, Summary, read_whole, summarise
+from crossfuse.pipeline.storage import Folder
+from crossfuse.pipeline.train.sealed import DamagedError, read_sealed, write_sealed
+
+RECENT_DAYS = 7
+DECISIONS_FILE = "decisions.json"
+
+Decision = Literal["skip", "accept"]
+
+
+@dataclass(frozen=True)
+class Checked:
+    """`stamp` and `settings` say which files and which checks this is about."""
+
+    stamp: str
+    settings: int
+    fingerprint: str = ""
+    rows: int = 0
+    positives: int = 0
+    findings: list[Finding] = field(default_factory=list)
+    shifts: list[Shift] = field(default_factory=list)
+
+    @property
+    def stops(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.level == "stop"]
+
+    @property
+    def is_readable(self) -> bool:
+        return not any(stop.check == "schema" for stop in self.stops)
+
+
+@dataclass
+class Decisions:
+    days: dict[date, Decision] = field(default_factory=dict)
+
+
+def decide(folder: Folder, changes: Mapping[date, Decision]) -> dict[date, Decision]:
+    """Stores what the user says of some days, and gives all that they have said."""
+    try:
+        is_stored = DECISIONS_FILE in folder.names()
+        decisions = read_sealed(folder, DECISIONS_FILE, Decisions) if is_stored else Decisions()
+    except DamagedError as error:
+        raise RunError(f"{error}. Delete it, and repeat each --skip and --accept.") from None
+    if changes:
+        decisions.days |= changes
+        write_sealed(folder, DECISIONS_FILE, decisions)
+    return decisions.days
+
+
+class Ledger:
+    def __init__(
+        self,
+        folder: Folder,
+        config: Config,
+        target: Target,
+        ready: Mapping[date, Day],
+        decisions: Mapping[date, Decision],
+    ) -> None:
+        assert config.features is not None
+        self._folder, self._config, self._features = folder / "days", config, config.features
+        self.target, self.ready, self._decisions = target, ready, decisions
+        self._checked: dict[date, Checked | None] = {}
+        self._summary = lru_cache(2 * RECENT_DAYS)(self._summarise)
+        kinds = {column: feature.kind for column, feature in self._features.items()}
+        accepted = sorted(str(day) for day in decisions if decisions[day] == "accept")
+        settings = [config.checks.model_dump(), kinds, target.roles, target.positive, accepted]
+        self._settings = zlib.crc32(json.dumps(settings, sort_keys=True).encode())
+
+    def __getitem__(self, day: date) -> Checked:
+        checked = self._stored(day)
+        assert checked is not None
+        return checked
+
+    def is_skipped(self, day: date) -> bool:
+        return self._decisions.get(day) == "skip"
+
+    def is_good(self, day: date) -> bool:
+        if day not in self.ready or self.is_skipped(day) or (checked := self._stored(day)) is None:
+            return False
+        return not checked.stops or (self._decisions.get(day) == "accept" and checked.is_readable)
+
+    def check(self, days: Iterable[date], champion: Champion | None) -> None:
+        due = [day for day in days if not self.is_skipped(day) and self._stored(day) is None]
+        learnt = champion.lineage.days if champion else {}
+        for day in [day for day in due if day in learnt]:
+            # The champion vouches for its days, as long as they are what it learnt.
+            checked = self._check(day, [], None)
+            if learnt[day] in (None, checked.fingerprint):
+                self._store(day, checked)
+                due.remove(day)
+        if due and not any(map(self.is_good, self.ready)):
+            standard = self._most_typical(due[-RECENT_DAYS:])
+            due.sort(key=lambda day: day != standard)
+        for day in due:
+            self._store(day, self._check(day, self._recent(day), champion))
+
+    def condemn(self, error: InputError) -> bool:
+        """Training may meet a fault outside a day's sample. True if that day is now bad."""
+        for day in filter(self.is_good, list(self._checked)):
+            if any(f"{folder}/" in str(error) for folder in self.ready[day].folders):
+                try:
+                    # The error may have been a worker's own, such as a wrong key.
+                    read_whole(open_dataset(self.ready[day].folders), self._features)
+                except InputError as fault:
+                    findings = [_unreadable(fault), *self[day].findings]
+                    self._store(day, replace(self[day], findings=findings))
+                    return True
+        return False
+
+    def _check(self, day: date, recent: Sequence[Summary], champion: Champion | None) -> Checked:
+        stamp = self.ready[day].stamp
+        try:
+            summary = self._summary(day)
+            findings, shifts = check_day(summary, recent, list(self._features), self._config.checks)
+            findings += self._check_signal(day, champion) if champion else []
+        except InputError as error:
+            return Checked(stamp, self._settings, findings=[_unreadable(error)])
+        findings = softened(findings, self._config.checks)
+        counts = summary.rows, summary.positives
+        return Checked(stamp, self._settings, summary.fingerprint, *counts, findings, shifts)
+
+    def _check_signal(self, day: date, champion: Champion) -> list[Finding]:
+        model, labels, logits = champion.predictor, [], []
+        dataset = open_dataset(self.ready[day].folders).with_nulls_for(model.encoders.roles)
+        for file, raw in sample_rows(
+            dataset, [self.target.label, *model.encoders.roles], SAMPLE_ROWS
+        ):
+            with file.named_in_errors():
+                labels.append(self.target.labels(raw))
+                logits.append(model.logits(readable_by(model, raw)))
+        rows = Rows(np.concatenate(labels), np.ones(sum(map(len, labels))))
+        if rows.rarer_class < FEW_ROWS:
+            return []
+        return check_signal(
+            rows.auc(np.concatenate(logits)), champion.lineage.auc, self.target.label
+        )
+
+    def _recent(self, day: date) -> list[Summary]:
+        """The good days just before it or, without any, just after."""
+        before = (other for other in reversed(list(self.ready)) if other < day)
+        after = (other for other in self.ready if other > day)
+        for others in (before, after):
+            found = []
+            for other in filter(self.is_good, others):
+                found += self._readable([other])
+                if len(found) == RECENT_DAYS:
+                    break
+            if found:
+                return sorted(found, key=lambda summary: summary.date)
+        return []
+
+    def _most_typical(self, days: Sequence[date]) -> date | None:
+        """With no good day yet, the one that most others agree with sets the standard."""
+        summaries, checks = self._readable(days), self._config.checks
+
+        def disagreements(anchor: Summary) -> int:
+            found = (softened(check_day(day, [anchor], [], checks)[0], checks) for day in summaries)
+            return sum(any(finding.level == "stop" for finding in each) for each in found)
+
+        return min(summaries, key=disagreements).date if summaries else None
+
+    def _readable(self, days: Iterable[date]) -> list[Summary]:
+        summaries = []
+        for day in days:
+            with suppress(InputError):
+                summaries.append(self._summary(day))
+        return summaries
+
+    def _summarise(self, day: date) -> Summary:
+        return summarise(day, open_dataset(self.ready[day].folders), self.target, self._features)
+
+    def _stored(self, day: date) -> Checked | None:
+        """A failed check is made again with new settings, and always if nothing could be read."""
+        if day not in self._checked:
+            self._checked[day] = None
+            with suppress(DamagedError):
+                checked = read_sealed(self._folder, f"{day}.json", Checked)
+                is_current = checked.rows and (
+                    checked.settings == self._settings or not checked.stops
+                )
+                if is_current and checked.stamp == self.ready[day].stamp:
+                    self._checked[day] = checked
+        return self._checked[day]
+
+    def _store(self, day: date, checked: Checked) -> None:
+        write_sealed(self._folder, f"{day}.json", checked)
+        self._checked[day] = checked
+
+
+def _unreadable(error: InputError) -> Finding:
+    return Finding("schema", None, "stop", str(error))

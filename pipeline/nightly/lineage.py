@@ -1,0 +1,86 @@
+"""What a model has learnt from, which each version keeps beside it in its run."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from datetime import date
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from crossfuse.pipeline.errors import RunError
+from crossfuse.pipeline.nightly.cut import Cut
+from crossfuse.pipeline.nightly.days import Calendar
+from crossfuse.pipeline.nightly.paired import Interval
+from crossfuse.pipeline.serve.predictor import Predictor
+from crossfuse.pipeline.tracking import artifacts
+from crossfuse.pipeline.tracking.aliases import CHAMPION, Registry
+from crossfuse.pipeline.tracking.registry import open_model
+from crossfuse.pipeline.tracking.run import FOLDERS_FILE
+from crossfuse.pipeline.train.sealed import DamagedError, seal, unseal
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import RunInfo
+
+LINEAGE_FILE = "lineage.json"
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """A model's and its parents', back to the last full retrain.
+
+    `days` has each day's fingerprint, or None for a model that was trained by hand. `cut` marks
+    the rows of the newest day that are still to be learnt. `recipe` is a hash of the settings.
+    """
+
+    days: dict[date, str | None] = field(default_factory=dict)
+    cut: Cut | None = None
+    last_full: date | None = None
+    recipe: str | None = None
+    folder: str | None = None
+    table_steps: int = 0
+    auc: Interval | None = None
+
+    @property
+    def newest(self) -> date:
+        return max(self.days, default=date.min)
+
+
+@dataclass(frozen=True)
+class Champion:
+    version: str
+    lineage: Lineage
+    load: Callable[[], Predictor]
+
+    @cached_property
+    def predictor(self) -> Predictor:
+        return self.load()
+
+
+@contextmanager
+def open_champion(registry: Registry, calendar: Calendar) -> Iterator[Champion | None]:
+    """Its files are fetched when they are first needed."""
+    if (version := registry.aliases().get(CHAMPION)) is None:
+        yield None
+        return
+    client, run_id = registry.client, registry.version(version).run_id
+    lineage = read_lineage(client, client.get_run(run_id).info, calendar) if run_id else Lineage()
+    with ExitStack() as stack:
+        uri = registry.uri(version)
+        yield Champion(version, lineage, lambda: stack.enter_context(open_model(uri)))
+
+
+def write_lineage(client: "MlflowClient", run: "RunInfo", lineage: Lineage) -> None:
+    artifacts.put(client, run, LINEAGE_FILE, seal(lineage))
+
+
+def read_lineage(client: "MlflowClient", run: "RunInfo", calendar: Calendar) -> Lineage:
+    if contents := artifacts.get(client, run, LINEAGE_FILE):
+        try:
+            return unseal(contents, f"{run.artifact_uri}/{LINEAGE_FILE}", Lineage)
+        except DamagedError as error:
+            raise RunError(f"{error}. Promote another version, or roll back.") from None
+    folders = json.loads(artifacts.get(client, run, FOLDERS_FILE) or "[]")
+    days = sorted(filter(None, map(calendar.date_of, folders)))
+    return Lineage(dict.fromkeys(days), last_full=days[-1] if days else None)

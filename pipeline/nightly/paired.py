@@ -1,0 +1,116 @@
+"""Estimates with confidence intervals, which stay paired when two models score the same rows.
+
+An estimate is kept with each row's share of its error, to first order. Subtracting two estimates
+subtracts those shares, so whatever the models have in common cancels. For the AUC this is the
+method of DeLong, DeLong and Clarke-Pearson 1988, with weights.
+"""
+
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+
+from crossfuse.pipeline.metrics import sigmoid
+
+CONFIDENCE = 0.95
+
+
+@dataclass(frozen=True)
+class Interval:
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """`errors` has an entry for each independent unit: a row, or a group of rows."""
+
+    value: float
+    errors: np.ndarray
+
+    def __sub__(self, other: "Estimate") -> "Estimate":
+        return Estimate(self.value - other.value, self.errors - other.errors)
+
+    def __add__(self, other: "Estimate") -> "Estimate":
+        return Estimate(self.value + other.value, self.errors + other.errors)
+
+    def interval(self, confidence: float = CONFIDENCE) -> Interval:
+        reach = NormalDist().inv_cdf((1 + confidence) / 2) * float(np.linalg.norm(self.errors))
+        return Interval(self.value, self.value - reach, self.value + reach)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Labelled rows with both classes. Rows of one of the `groups` may resemble each other."""
+
+    labels: np.ndarray
+    weights: np.ndarray
+    groups: np.ndarray | None = None
+
+    def __getitem__(self, chosen: np.ndarray) -> "Rows":
+        groups = None if self.groups is None else self.groups[chosen]
+        return Rows(self.labels[chosen], self.weights[chosen], groups)
+
+    @property
+    def rarer_class(self) -> int:
+        positives = int(np.count_nonzero(self.weights[self.labels]))
+        return min(positives, int(np.count_nonzero(self.weights)) - positives)
+
+    def logloss(self, logits: np.ndarray) -> Estimate:
+        losses = np.logaddexp(0, logits.astype(float) * np.where(self.labels, -1, 1))
+        return self._ratio(self.weights * losses, self.weights)
+
+    def constant_logloss(self) -> Estimate:
+        """That of scoring every row with these rows' own positive rate."""
+        odds = self.weights[self.labels].sum() / self.weights[~self.labels].sum()
+        return self.logloss(np.full(len(self.labels), np.log(odds)))
+
+    def calibration(self, logits: np.ndarray) -> Estimate:
+        return self._ratio(self.weights * sigmoid(logits), self.weights * self.labels)
+
+    def auc(self, logits: np.ndarray) -> Estimate:
+        beaten, _ = self._pairs(logits, np.zeros(len(logits), np.int64))
+        positives = self.weights[self.labels].sum()
+        own_class = np.where(self.labels, positives, self.weights.sum() - positives)
+        value = float((self.weights * beaten)[self.labels].sum() / positives)
+        return self._estimate(value, self.weights * (beaten - value) / own_class)
+
+    def group_auc(self, logits: np.ndarray) -> Estimate | None:
+        """The mean AUC within the groups that have both classes, each weighted by its rows."""
+        assert self.groups is not None
+        beaten, has_rivals = self._pairs(logits, self.groups)
+        positives = np.bincount(self.groups, self.weights * self.labels * has_rivals)
+        sizes = np.bincount(self.groups, self.weights) * (positives > 0)
+        if np.count_nonzero(sizes) < 2:
+            return None
+        won = np.bincount(self.groups, self.weights * self.labels * beaten)
+        aucs = won / np.where(positives > 0, positives, 1)
+        value = float(sizes @ aucs / sizes.sum())
+        return Estimate(value, sizes * (aucs - value) / sizes.sum())
+
+    def _pairs(self, logits: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The share of its group's other class that each row is in order with, if there is any."""
+        _, ranks = np.unique(logits, return_inverse=True)
+        levels, level = np.unique(groups * len(logits) + ranks, return_inverse=True)
+        first = np.searchsorted(levels, groups * len(logits))
+        after_last = np.searchsorted(levels, (groups + 1) * len(logits))
+        shares, has_rivals = np.zeros(len(logits)), np.zeros(len(logits), bool)
+        for is_positive in (True, False):
+            own = self.labels == is_positive
+            at_level = np.bincount(level, self.weights * ~own)
+            below = np.append(0, np.cumsum(at_level))
+            total = below[after_last] - below[first]
+            lower = (below[level] - below[first] + at_level[level] / 2) / np.where(total, total, 1)
+            shares[own], has_rivals[own] = (
+                (lower if is_positive else 1 - lower)[own],
+                total[own] > 0,
+            )
+        return shares, has_rivals
+
+    def _ratio(self, above: np.ndarray, below: np.ndarray) -> Estimate:
+        value = float(above.sum() / below.sum())
+        return self._estimate(value, (above - value * below) / below.sum())
+
+    def _estimate(self, value: float, errors: np.ndarray) -> Estimate:
+        return Estimate(value, errors if self.groups is None else np.bincount(self.groups, errors))

@@ -1,0 +1,85 @@
+"""Refuses a config that no night could work with, and finds the label's classes."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from datetime import date
+
+from crossfuse.pipeline.config import Config
+from crossfuse.pipeline.data.dataset import open_dataset
+from crossfuse.pipeline.data.target import Target, find_target
+from crossfuse.pipeline.errors import InputError, did_you_mean
+from crossfuse.pipeline.nightly.days import Day
+from crossfuse.pipeline.nightly.lineage import Champion
+
+NEARBY_DAYS = 14
+
+
+def check_config(config: Config, night: date) -> None:
+    data, first_day = config.data, config.nightly.first_day
+    if data.valid or data.test:
+        raise InputError(
+            "`nightly` validates and judges on the newest day's rows, so it has no use for "
+            "data.valid and data.test. Remove them, or add data.valid=null data.test=null."
+        )
+    if len(data.train) > 1 or "*" in data.train[0]:
+        raise InputError("For `nightly`, data.train is the one folder that holds the days.")
+    if config.features is None:
+        raise InputError(
+            "`nightly` needs the config to list its features, so that a new column never slips "
+            "in. `crossfuse init` writes them."
+        )
+    if config.gate.share + data.valid_share >= 1:
+        raise InputError("gate.share and data.valid_share leave no rows to train on. Lower one.")
+    if first_day and night < first_day:
+        raise InputError(f"{night} is before nightly.first_day, {first_day}.")
+    for column in set(config.checks.ignore) - config.features.keys():
+        hint = did_you_mean(column, config.features)
+        raise InputError(f"checks.ignore names {column!r}, which is not a feature.{hint}")
+
+
+def check_column_names(config: Config, ready: Mapping[date, Day], night: date) -> None:
+    """A day may lack a column, which is then null. One that no day has is misspelt."""
+    keys = dict.fromkeys(config.features or {}, "features")
+    keys |= dict.fromkeys(config.gate.slices, "gate.slices")
+    others = {config.gate.group: "gate.group", config.data.time: "data.time"}
+    others |= {config.data.weight: "data.weight", config.data.label: "data.label"}
+    keys |= {column: key for column, key in others.items() if column}
+    seen: set[str] = set()
+    for day in _nearest(ready, night):
+        with suppress(InputError):
+            seen.update(open_dataset(day.folders).columns)
+        if keys.keys() <= seen:
+            return
+    for column in keys:
+        if seen and column not in seen:
+            raise InputError(
+                f"{keys[column]} names {column!r}, and no day near {night} has that column."
+                + (did_you_mean(column, seen) or " Remove it from the config.")
+            )
+
+
+def target_of(
+    config: Config, champion: Champion | None, ready: Mapping[date, Day], night: date
+) -> Target:
+    """The champion's classes hold, so that a day can't swap which one is positive."""
+    data = config.data
+    if champion is not None:
+        target = champion.predictor.target
+        if target.label != data.label or (data.positive and not target.is_positive(data.positive)):
+            raise InputError(
+                f"The champion scores {target.label!r} = {target.positive!r}, and this config "
+                "predicts something else. Give it another `name`."
+            )
+        return replace(target, weight=data.weight)
+    errors = []
+    for day in _nearest(ready, night):
+        try:
+            return find_target(open_dataset(day.folders), data.label, data.positive, data.weight)
+        except InputError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _nearest(ready: Mapping[date, Day], night: date) -> list[Day]:
+    return sorted(ready.values(), key=lambda day: abs(day.date - night))[:NEARBY_DAYS]

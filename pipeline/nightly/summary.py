@@ -1,0 +1,102 @@
+"""What the checks know of one day: its counts, and a sample of each feature."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import date
+
+import numpy as np
+import pyarrow as pa
+
+from crossfuse.pipeline.config import FeatureConfig
+from crossfuse.pipeline.data.dataset import Dataset
+from crossfuse.pipeline.data.encoders import as_floats, list_items
+from crossfuse.pipeline.data.ids import distinct_ids, id_keys
+from crossfuse.pipeline.data.sample import sample_rows
+from crossfuse.pipeline.data.schema import check_columns
+from crossfuse.pipeline.data.split import count_split
+from crossfuse.pipeline.data.target import Target
+
+SAMPLE_ROWS = 100_000
+
+
+@dataclass(frozen=True)
+class Values:
+    """A column's sampled `rows`. `distinct` has its numbers, or its ids' keys, in order."""
+
+    rows: int
+    nulls: int
+    is_number: bool
+    distinct: np.ndarray
+    counts: np.ndarray
+
+    @property
+    def present(self) -> int:
+        return int(self.counts.sum())
+
+
+@dataclass(frozen=True)
+class Summary:
+    """`features` has those that the day's files store, and so not the folders' names."""
+
+    date: date
+    label: str
+    fingerprint: str
+    rows: int
+    positives: int
+    columns: frozenset[str]
+    features: dict[str, Values]
+
+
+def summarise(
+    day: date, dataset: Dataset, target: Target, features: Mapping[str, FeatureConfig]
+) -> Summary:
+    """Raises InputError for whatever would stop a training run, as far as a sample shows."""
+    kinds = {column: f.kind for column, f in features.items() if column in dataset.columns}
+    check_columns(dataset, target.roles | kinds)
+    split = count_split(dataset, target)
+    stored = [column for column in kinds if column in dataset.files[0].schema.names]
+    pieces: dict[str, list[np.ndarray]] = defaultdict(list)
+    nulls, rows = dict.fromkeys(stored, 0), 0
+    for file, raw in sample_rows(dataset, [target.label, *stored], SAMPLE_ROWS):
+        rows += len(raw)
+        with file.named_in_errors():
+            for column in stored:
+                present, absent = _present(column, raw[column], kinds[column])
+                pieces[column].append(present)
+                nulls[column] += absent
+    values = {
+        column: Values(
+            rows,
+            nulls[column],
+            kinds[column] == "number",
+            *np.unique(np.concatenate(pieces[column]), return_counts=True),
+        )
+        for column in stored
+    }
+    # With the labels, since correcting some can leave a footer as it was.
+    fingerprint = f"{dataset.fingerprint}{split.labels_crc32:08x}"
+    counts = split.rows, split.positives
+    return Summary(day, target.label, fingerprint, *counts, frozenset(dataset.columns), values)
+
+
+def read_whole(dataset: Dataset, features: Mapping[str, FeatureConfig]) -> None:
+    """Raises InputError for a fault in any row."""
+    columns = [column for column in features if column in dataset.columns]
+    for file, group in dataset.groups():
+        with file.named_in_errors():
+            for raw in file.read(group, columns):
+                for column in columns:
+                    _present(column, raw[column], features[column].kind)
+
+
+def _present(column: str, values: pa.Array, kind: str) -> tuple[np.ndarray, int]:
+    """The values that aren't null, and how many rows have none."""
+    if kind == "number":
+        numbers = as_floats(column, values)
+        return numbers[~np.isnan(numbers)], int(np.isnan(numbers).sum())
+    items, lengths = list_items(values) if kind == "ids" else (values, None)
+    ids, places = distinct_ids(column, items)
+    is_valid = ids.is_valid().to_numpy(zero_copy_only=False)[places]
+    absent = ~is_valid if lengths is None else lengths == 0
+    return id_keys(ids)[places][is_valid], int(absent.sum())

@@ -1,0 +1,150 @@
+"""A registered model's champion, and moving that alias."""
+
+import json
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING
+
+from crossfuse.pipeline.errors import InputError, did_you_mean
+from crossfuse.pipeline.tracking.store import connect, require_embedded_store
+
+if TYPE_CHECKING:
+    from mlflow.entities.model_registry import ModelVersion, RegisteredModel
+
+CHAMPION, PREVIOUS = "champion", "previous"
+CHOICE_TAG = "crossfuse.by_hand"
+MAX_TAG_LENGTH = 2000
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A person made `version` the champion. The nights up to `through` must not undo that."""
+
+    version: str
+    through: str
+    at: float
+
+
+class Registry:
+    def __init__(self, name: str) -> None:
+        self.name, self.client = name, connect()
+
+    @classmethod
+    def existing(cls, name: str) -> "Registry":
+        require_embedded_store(f"The model {name!r} can't be found")
+        registry = cls(name)
+        if registry._model() is None:
+            known = [model.name for model in registry.client.search_registered_models()]
+            raise InputError(f"No model called {name!r} is registered.{did_you_mean(name, known)}")
+        return registry
+
+    def uri(self, version: str) -> str:
+        return f"models:/{self.name}/{version}"
+
+    def aliases(self) -> dict[str, str]:
+        model = self._model()
+        return {alias: str(version) for alias, version in model.aliases.items()} if model else {}
+
+    def choice(self) -> Choice | None:
+        model = self._model()
+        return (
+            Choice(**json.loads(model.tags[CHOICE_TAG]))
+            if model and CHOICE_TAG in model.tags
+            else None
+        )
+
+    def version(self, version: str) -> "ModelVersion":
+        return self.client.get_model_version(self.name, version)
+
+    def versions(self) -> "list[ModelVersion]":
+        """The newest first."""
+        found = self.client.search_model_versions(f"name = {self.name!r}")
+        return sorted(found, key=lambda version: -int(version.version))
+
+    def has_reigned(self, uri: str) -> bool:
+        """Whether a version is the champion, or was one. One that was deleted counts as such."""
+        version, known = uri.rpartition("/")[2], {str(v.version): v.tags for v in self.versions()}
+        if version not in known or known[version].get("verdict") == "rolled_back":
+            return True
+        replaced = {tags.get("replaced") for tags in known.values()}
+        return version in replaced or version == self.aliases().get(CHAMPION)
+
+    def tag(self, version: str, tags: Mapping[str, str]) -> None:
+        for key, text in tags.items():
+            self.client.set_model_version_tag(self.name, version, key, text[:MAX_TAG_LENGTH])
+
+    def promote(self, version: str, replaces: str | None, choice: Choice | None) -> bool:
+        """For a night. False if a person has moved the alias since it read `replaces` and `choice`.
+
+        MLflow can't compare and swap. A person's choice is recorded before the alias moves, so one
+        that lands between our look and our move is seen afterwards, and put back.
+        """
+        aliases = self.aliases()
+        if (aliases.get(CHAMPION), self.choice()) != (replaces, choice):
+            return False
+        self._crown(version, replaces)
+        if (latest := self.choice()) == choice:
+            return True
+        assert latest is not None
+        self._point(CHAMPION, latest.version)
+        self._point(PREVIOUS, self.version(latest.version).tags.get("replaced"))
+        return False
+
+    def promote_by_hand(self, version: str, through: str) -> None:
+        champion = self.aliases().get(CHAMPION)
+        self._record(version, through)
+        self.tag(version, {"verdict": "promoted", "reason": "Promoted by hand."})
+        if champion != version:
+            self._crown(version, champion)
+
+    def roll_back(self, through: str) -> None:
+        """`previous` steps back too, so that a second rollback doesn't return to the bad model."""
+        aliases = self.aliases()
+        if (champion := aliases.get(CHAMPION)) is None:
+            raise InputError(f"{self.name} has no champion to roll back.")
+        # They are equal after a crash between the two moves of a promotion.
+        earlier = (
+            aliases.get(PREVIOUS) if aliases.get(PREVIOUS) != champion else self._replaced(champion)
+        )
+        if earlier is None:
+            raise InputError(
+                f"{self.name} has no champion before version {champion}. To choose another, "
+                "use `crossfuse promote`."
+            )
+        self._record(earlier, through)
+        self._point(CHAMPION, earlier)
+        self.tag(champion, {"verdict": "rolled_back"})
+        self._point(PREVIOUS, self._replaced(earlier))
+
+    def _crown(self, version: str, replaces: str | None) -> None:
+        if replaces is not None:
+            self.tag(version, {"replaced": replaces})
+            self._point(PREVIOUS, replaces)
+        self._point(CHAMPION, version)
+
+    def _replaced(self, version: str) -> str | None:
+        """The champion before this one, if it is still there and was not itself rolled back."""
+        replaced = self.version(version).tags.get("replaced")
+        usable = [str(v.version) for v in self.versions() if v.tags.get("verdict") != "rolled_back"]
+        return replaced if replaced in usable else None
+
+    def _record(self, version: str, through: str) -> None:
+        choice = json.dumps(asdict(Choice(version, through, time.time())))
+        self.client.set_registered_model_tag(self.name, CHOICE_TAG, choice)
+
+    def _point(self, alias: str, version: str | None) -> None:
+        if version is None:
+            self.client.delete_registered_model_alias(self.name, alias)
+        else:
+            self.client.set_registered_model_alias(self.name, alias, version)
+
+    def _model(self) -> "RegisteredModel | None":
+        from mlflow.exceptions import MlflowException
+
+        try:
+            return self.client.get_registered_model(self.name)
+        except MlflowException as error:
+            if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
+                raise
+            return None

@@ -1,0 +1,85 @@
+"""The record of the nights: an MLflow run for each verdict."""
+
+import time
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from crossfuse.pipeline.credentials import redacted
+from crossfuse.pipeline.tracking.run import KEY_TAG, MAX_TEXT_LENGTH, experiment_id, find_run
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run, RunInfo
+
+Status = Literal["promoted", "rejected", "up_to_date", "waiting", "bad_data"]
+RECENT_NIGHTS = 400
+_TAGGED = ("date", "status", "reason", "start", "model_uri", "report")
+
+
+@dataclass(frozen=True)
+class Night:
+    """`start` is `warm` or `full` if there was a candidate. `metrics` are the gate's."""
+
+    date: str
+    status: Status
+    reason: str
+    start: str | None = None
+    model_uri: str | None = None
+    report: str | None = None
+    run_id: str | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+class Nights:
+    def __init__(self, client: "MlflowClient", name: str) -> None:
+        self._client, self._experiment = client, experiment_id(client, name)
+
+    def recent(self) -> list[Night]:
+        """By date, and within a date in the order of their verdicts."""
+        runs = self._client.search_runs(
+            [self._experiment],
+            "tags.`night.status` LIKE '%'",
+            max_results=RECENT_NIGHTS,
+            order_by=["tags.`night.date` DESC", "attributes.end_time DESC"],
+        )
+        return [_night(run) for run in reversed(runs)]
+
+    def last_date(self) -> str:
+        return max((night.date for night in self.recent()), default="")
+
+    def find(self, key: str) -> Night | None:
+        run = find_run(self._client, self._experiment, key)
+        return _night(run) if run and "night.status" in run.data.tags else None
+
+    def open(self, key: str, date: str) -> "RunInfo":
+        """The run that trained the candidate, or a new one for a night that trained none."""
+        run = find_run(self._client, self._experiment, key)
+        return (
+            run or self._client.create_run(self._experiment, None, {KEY_TAG: key}, f"night {date}")
+        ).info
+
+    def record(self, night: Night) -> None:
+        from mlflow.entities import Metric, RunTag
+
+        assert night.run_id is not None
+        run, now = self._client.get_run(night.run_id), int(time.time() * 1000)
+        metrics = [
+            Metric(f"gate_{name}", value, now, 0)
+            for name, value in night.metrics.items()
+            if f"gate_{name}" not in run.data.metrics
+        ]
+        texts = {name: text for name in _TAGGED if (text := getattr(night, name))}
+        tags = [RunTag(f"night.{n}", redacted(texts[n])[:MAX_TEXT_LENGTH]) for n in texts]
+        if run.info.status == "RUNNING":
+            self._client.set_terminated(night.run_id)
+        self._client.log_batch(night.run_id, metrics, tags=tags)
+
+
+def _night(run: "Run") -> Night:
+    metrics = run.data.metrics.items()
+    texts: dict[str, Any] = {name: run.data.tags.get(f"night.{name}") for name in _TAGGED}
+    return Night(
+        **texts,
+        run_id=run.info.run_id,
+        metrics={key.removeprefix("gate_"): v for key, v in metrics if key.startswith("gate_")},
+    )
