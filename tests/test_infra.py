@@ -3,6 +3,9 @@
 import gzip
 import os
 import shlex
+import shutil
+import subprocess
+import sys
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,9 +14,12 @@ import pytest
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
+from crossfuse.jobs.summaries import EXIT_STATUSES
+
 ROOT = Path(__file__).parents[1]
-# KubeRay's rayclusters.crd.yaml.gz and rayjobs.crd.yaml.gz.
+# KubeRay's rayclusters.crd.yaml.gz, rayjobs.crd.yaml.gz and raycronjobs.crd.yaml.gz.
 SCHEMAS = Path(os.environ.get("KUBERAY_SCHEMAS") or ROOT.parent / "shared/kuberay")
+MANIFESTS = ["kuberay/ray-cluster.yaml", "kuberay/ray-job.yaml", "schedules/ray-cron-job.yaml"]
 
 
 def read(name):
@@ -31,25 +37,54 @@ def closed(schema):
     return schema
 
 
-@pytest.mark.parametrize("name", ["ray-cluster.yaml", "ray-job.yaml"])
-def test_a_manifest_meets_kuberay_s_schema(name):
-    manifest = read(f"kuberay/{name}")
-    path = SCHEMAS / f"{manifest['kind'].lower()}s.crd.yaml.gz"
+def kuberay_schema(kind):
+    path = SCHEMAS / f"{kind.lower()}s.crd.yaml.gz"
     if not path.exists():
         pytest.skip("KUBERAY_SCHEMAS names no folder with KubeRay's schemas")
     definition = yaml.load(gzip.decompress(path.read_bytes()), yaml.CSafeLoader)["spec"]
-    versions = {f"{definition['group']}/{v['name']}": v for v in definition["versions"]}
-    schema = closed(versions[manifest["apiVersion"]]["schema"]["openAPIV3Schema"])
-    validator = jsonschema.Draft7Validator(schema)
+    (schema,) = (v["schema"] for v in definition["versions"] if v["name"] == "v1")
+    return closed(schema["openAPIV3Schema"])
+
+
+def cluster_of(manifest):
+    spec = manifest["spec"].get("jobTemplate", manifest["spec"])
+    return spec.get("rayClusterSpec", spec)
+
+
+@pytest.mark.parametrize("name", MANIFESTS)
+def test_a_manifest_meets_kuberay_s_schema(name):
+    manifest = read(name)
+    assert manifest["apiVersion"] == "ray.io/v1"
+    validator = jsonschema.Draft7Validator(kuberay_schema(manifest["kind"]))
     validator.validate(manifest)
-    manifest["spec"].get("rayClusterSpec", manifest["spec"])["workerGroupSpecs"][0]["replica"] = 1
+    cluster_of(manifest)["workerGroupSpecs"][0]["replica"] = 1
     assert not validator.is_valid(manifest)
 
 
-@pytest.mark.parametrize("name", ["ray-cluster.yaml", "ray-job.yaml"])
+def test_the_cron_job_has_a_valid_pod_and_retries_only_what_may_change():
+    job = read("schedules/cron-job.yaml")["spec"]["jobTemplate"]["spec"]
+    (rule,) = job["podFailurePolicy"]["rules"]
+    final = [2, EXIT_STATUSES["rejected"], EXIT_STATUSES["bad_data"]]
+    assert rule["onExitCodes"]["values"] == final
+    schema = kuberay_schema("RayCluster")
+    for key in ("spec", "headGroupSpec", "template"):
+        schema = schema["properties"][key]
+    jsonschema.Draft7Validator(schema).validate(job["template"])
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
+def test_systemd_accepts_the_timer_and_its_service(tmp_path):
+    for unit in (ROOT / "infra/schedules").glob("crossfuse-nightly.*"):
+        text = unit.read_text().replace("/opt/crossfuse/.venv", sys.prefix)
+        (tmp_path / unit.name).write_text(text)
+    units = [tmp_path / f"crossfuse-nightly.{kind}" for kind in ("service", "timer")]
+    checked = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True, text=True)
+    assert checked.returncode == 0 and "crossfuse" not in checked.stderr, checked.stderr
+
+
+@pytest.mark.parametrize("name", MANIFESTS)
 def test_a_manifest_has_gpu_workers_our_ray_and_secrets_by_reference(name):
-    spec = read(f"kuberay/{name}")["spec"]
-    spec = spec.get("rayClusterSpec", spec)
+    spec = cluster_of(read(name))
     assert (spec["rayVersion"], spec["authOptions"]["mode"]) == (version("ray"), "token")
     groups = [spec["headGroupSpec"], *spec["workerGroupSpecs"]]
     containers = [c for group in groups for c in group["template"]["spec"]["containers"]]

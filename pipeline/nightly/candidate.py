@@ -56,7 +56,13 @@ class Candidate:
         data = config.data.model_copy(update={"train": folders, "positive": ledger.target.positive})
         train = config.train
         if self.parent:
-            train = train.model_copy(update={"epochs": config.nightly.epochs, "schedule": "cosine"})
+            warm = {
+                "epochs": config.nightly.epochs,
+                "schedule": "cosine",
+                "table_learning_rate": train.table_learning_rate * config.nightly.table_rate_factor,
+                "table_l2": train.table_l2 * config.nightly.table_l2_factor,
+            }
+            train = train.model_copy(update=warm)
         return config.model_copy(update={"data": data, "train": train})
 
     @cached_property
@@ -106,7 +112,9 @@ class Candidate:
             counts = ", ".join(f"{s.positives:,} of {s.rows:,} {n} rows" for n, s in splits.items())
             raise TooFewRowsError(f"Too few rows to train and judge. Positive: {counts}.") from None
         datasets = {"train": train[0], "valid": newest[0], "test": newest[0]}
-        return CheckedData(self.config, datasets, splits)
+        # Smaller batches than the parent's would make steps too noisy for its optimizers' state.
+        least_batch = self.parent.batch_size if self.parent else 0
+        return CheckedData(self.config, datasets, splits, least_batch=least_batch)
 
     def kept_start(self) -> WarmStart | None:
         """The parent's own checkpoint, which has the optimizers' state, if it is still there."""
@@ -171,7 +179,8 @@ class Candidate:
 def recipe(config: Config) -> str:
     """A hash of the settings that decide what is learnt, and how it is judged."""
     keys = {key: value for key, value in shaping_keys(config).items() if key != "checkpoint.path"}
-    return _digest([keys, config.gate.model_dump(), config.nightly.epochs])
+    warm = config.nightly.model_dump(include={"epochs", "table_rate_factor", "table_l2_factor"})
+    return _digest([keys, config.gate.model_dump(), warm])
 
 
 def obstacle_to_warm_start(champion: Champion, config: Config) -> str | None:

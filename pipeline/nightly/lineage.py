@@ -51,6 +51,7 @@ class Lineage:
 class Champion:
     version: str
     lineage: Lineage
+    batch_size: int
     load: Callable[[], Predictor]
 
     @cached_property
@@ -64,11 +65,14 @@ def open_champion(registry: Registry, calendar: Calendar) -> Iterator[Champion |
     if (version := registry.aliases().get(CHAMPION)) is None:
         yield None
         return
-    client, run_id = registry.client, registry.version(version).run_id
-    lineage = read_lineage(client, client.get_run(run_id).info, calendar) if run_id else Lineage()
+    lineage, batch_size = Lineage(), 0
+    if run_id := registry.version(version).run_id:
+        run = registry.client.get_run(run_id)
+        lineage = read_lineage(registry.client, run.info, calendar)
+        batch_size = int(run.data.params.get("train.batch_size", 0))
     with ExitStack() as stack:
         uri = registry.uri(version)
-        yield Champion(version, lineage, lambda: stack.enter_context(open_model(uri)))
+        yield Champion(version, lineage, batch_size, lambda: stack.enter_context(open_model(uri)))
 
 
 def write_lineage(client: "MlflowClient", run: "RunInfo", lineage: Lineage) -> None:

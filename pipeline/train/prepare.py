@@ -30,6 +30,7 @@ class CheckedData:
     datasets: dict[str, Dataset]
     splits: dict[str, Split]
     warm_start: WarmStart | None = None
+    least_batch: int = 0
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -51,7 +52,7 @@ class CheckedData:
         """Unless set, the power of two nearest to 50 steps an epoch."""
         sizes = [2**power for power in range(4, MAX_DEFAULT_BATCH.bit_length())]
         nearest = min(sizes, key=lambda size: abs(size - self.splits["train"].rows / 50))
-        return self.config.train.batch_size or nearest
+        return self.config.train.batch_size or max(nearest, self.least_batch)
 
     def fit(self) -> Blueprint:
         config, train = self.config, self.splits["train"]

@@ -1,0 +1,63 @@
+# Each night on a cluster of its own. docs/nightly.md creates the secrets and the config.
+apiVersion: ray.io/v1
+kind: RayCronJob
+metadata:
+  name: crossfuse-nightly
+spec:
+  schedule: "0 2 * * *"
+  timeZone: Etc/UTC
+  jobTemplate:
+    entrypoint: crossfuse nightly /etc/crossfuse/config.yaml cluster.workers=2 cluster.device=cuda
+    # A retry goes on after a crash, and repeats any other verdict without training.
+    backoffLimit: 2
+    shutdownAfterJobFinishes: true
+    ttlSecondsAfterFinished: 60
+    rayClusterSpec:
+      rayVersion: "2.61.0"
+      authOptions:
+        mode: token
+        secretName: crossfuse-ray-token
+      headGroupSpec:
+        rayStartParams:
+          # Only the driver runs here. Keep this pod off pre-emptible nodes.
+          num-cpus: "0"
+        template:
+          spec:
+            securityContext:
+              runAsNonRoot: true
+            containers:
+              - name: ray-head
+                image: crossfuse:cuda
+                envFrom:
+                  - secretRef:
+                      name: crossfuse-services
+                volumeMounts:
+                  - {name: config, mountPath: /etc/crossfuse, readOnly: true}
+                resources:
+                  requests: {cpu: "4", memory: 16Gi}
+                  limits: {cpu: "4", memory: 16Gi}
+            volumes:
+              - name: config
+                configMap:
+                  name: crossfuse-config
+      workerGroupSpecs:
+        - groupName: gpu
+          replicas: 2
+          minReplicas: 2
+          maxReplicas: 2
+          rayStartParams: {}
+          template:
+            spec:
+              securityContext:
+                runAsNonRoot: true
+              tolerations:
+                - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+              containers:
+                - name: ray-worker
+                  image: crossfuse:cuda
+                  envFrom:
+                    - secretRef:
+                        name: crossfuse-services
+                  resources:
+                    requests: {cpu: "8", memory: 64Gi, nvidia.com/gpu: "1"}
+                    limits: {cpu: "8", memory: 64Gi, nvidia.com/gpu: "1"}
