@@ -57,6 +57,8 @@ def promote(model: str) -> Aliases:
     with open_model(model), mlflow_errors():
         name, version = registered_version(connect(), model)
         registry = Registry(name)
+        if registry.version(version).tags.get("verdict") == "pending":
+            raise InputError(f"{model} has no verdict yet. Let `crossfuse nightly` finish first.")
         registry.promote_by_hand(version, Nights(registry.client, name).last_date())
         return _aliases(registry)
 

@@ -1,5 +1,6 @@
 """A day against the days before it."""
 
+import shutil
 from datetime import date, timedelta
 
 import numpy as np
@@ -87,3 +88,20 @@ def test_the_config_can_soften_a_check_or_leave_a_column_out(tmp_path, week):
     day = summary(tmp_path, 7, 5000, 0, FAULTS["cents"][0])
     assert [finding.level for finding in findings(day, week, warn_only="drift")] == ["warning"]
     assert findings(day, week, ignore="price") == []
+
+
+def test_a_release_that_has_rolled_out_is_not_a_stuck_value(tmp_path):
+    def release(number, *names):
+        values = pa.array(list(names) * (5000 // len(names)))
+        return summary(tmp_path, number, 5000, 0, changing("device", lambda _: values))
+
+    recent = [release(0, "v1"), release(1, "v1", "v2")]
+    assert [finding.level for finding in findings(release(2, "v2"), recent)] == ["warning"]
+
+
+@pytest.mark.parametrize("source", [0, 1], ids=["yesterday's", "its own"])
+def test_a_copy_of_a_file_stops_the_day(tmp_path, source):
+    days = [summary(tmp_path, number, 5000) for number in range(2)]
+    shutil.copy(days[source].files[0].path, days[1].files[0].path + ".again")
+    (stop,) = (f for f in findings(summary(tmp_path, 1, 5000), days[:1]) if f.level == "stop")
+    assert stop.text.startswith("5,000 of 10,000 rows are repeats")

@@ -6,6 +6,7 @@ import re
 import shutil
 import threading
 from contextlib import nullcontext
+from datetime import date
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -17,7 +18,8 @@ from nights import Days, ancestry, day, learnt_days, with_column
 from training import train
 
 import crossfuse
-from crossfuse.jobs import training_run
+from crossfuse.jobs import training_run, trial
+from crossfuse.jobs.demo_clicks import write_day
 from crossfuse.pipeline.files import home
 from crossfuse.pipeline.nightly.lock import locked
 from crossfuse.pipeline.storage import Folder
@@ -181,14 +183,64 @@ def test_a_backfill_and_then_rollbacks_that_no_rerun_undoes(team):
 
 def test_a_model_trained_by_hand_is_promoted_and_learns_on(team, monkeypatch):
     monkeypatch.setattr(cluster, "check_local_machine", lambda config: None)
+    write_day(team.root, date(2999, 1, 1), team.clicks(1).slice(0, 50))
     by_hand = crossfuse.train(team.config, SMALL).model_uri
     assert crossfuse.status(team.name, max_age_hours=1).is_stale
     assert crossfuse.promote(by_hand).champion == by_hand
     assert team.night(1).status == "up_to_date"
-    team.promotes(2)
+    team.write(2, with_column(team.clicks(2), "click", np.roll(team.clicks(2)["click"], 1)))
+    assert "Are the labels in line?" in team.night(2).reason
+    team.write(2)
+    assert team.night(2, "gate.share=0.5").status == "promoted"
     assert [version.tags.get("days") for version in ancestry(team.name)] == [None, "2026-01-02"]
     with pytest.raises(crossfuse.InputError, match="predicts something else"):
         team.night(2, "data.positive=0")
+
+
+def test_a_day_that_only_validated_a_model_trained_by_hand_is_still_to_learn(team, monkeypatch):
+    monkeypatch.setattr(cluster, "check_local_machine", lambda config: None)
+    team.write(2)
+    crossfuse.promote(crossfuse.train(team.config, [*SMALL, "data.time=date"]).model_uri)
+    assert team.statuses(2, "gate.share=0.5") == [(2, "promoted", "warm")]
+
+
+def test_days_that_are_always_late_give_a_champion(team):
+    assert team.statuses(2) == [(1, "promoted", "full"), (2, "waiting", None)]
+
+
+def test_no_change_of_type_blocks_later_nights(team, caplog):
+    def write(number, **columns):
+        rows = team.clicks(number)
+        rows = rows.append_column("is_top", [rows["position"].to_numpy() == 1])
+        rows = rows.append_column("session", rows["user_id"])
+        for column, values in columns.items():
+            rows = with_column(rows, column, values * (ROWS // len(values)))
+        team.write(number, rows)
+
+    overrides = ["features.is_top=id", "data.time=time", "gate.group=session"]
+    write(1), write(2, session=[0.5]), write(3, is_top=["yes", "no"], time=["noon"])
+    nights = team.night(3, *overrides, since=day(1)).nights
+    assert [night.status for night in nights] == ["promoted", "bad_data", "promoted"]
+    assert "'session' holds 0.5" in nights[1].reason
+    assert "drawn by lot" in caplog.text
+
+
+def test_a_newest_day_that_is_rewritten_or_skipped_is_named_and_never_judged_on(team):
+    team.promotes(1)
+    team.write(1, team.clicks(1).slice(100))
+    assert "2026-01-01 was rewritten. The next new day" in team.night(1).reason
+    team.write(2)
+    assert team.statuses(2, "nightly.on_rewrite=ignore") == [(2, "promoted", "warm")]
+    assert not set(team.trained[0]) & set(team.trained[1])
+    assert "the champion has learnt it" in team.night(2, skip=[day(2)]).reason
+
+
+def test_a_full_retrain_that_was_rolled_back_stays_so(team):
+    team.promotes(1)
+    team.write(2)
+    assert team.statuses(2, "train.epochs=2", full=True) == [(2, "promoted", "full")]
+    crossfuse.rollback(team.name)
+    assert team.statuses(2, "train.epochs=2", full=True) == [(2, "up_to_date", None)]
 
 
 def test_retention_keeps_what_the_aliases_need_and_a_lost_checkpoint_is_survived(team, caplog):
@@ -216,16 +268,19 @@ def test_a_crash_before_the_alias_moves_is_finished_without_training_again(team,
 
 def test_a_person_s_choice_during_a_night_stands(team, monkeypatch):
     team.promotes(1, 2)
-    promote = Registry.promote
+    judge = trial.judge
 
     def after_a_rollback(*arguments):
+        with pytest.raises(crossfuse.InputError, match="no verdict yet"):
+            crossfuse.promote(f"models:/{team.name}/3")
         crossfuse.rollback(team.name)
-        return promote(*arguments)
+        return judge(*arguments)
 
-    monkeypatch.setattr(Registry, "promote", after_a_rollback)
-    team.write(3)
-    result = team.night(3)
-    assert (result.status, result.champion) == ("rejected", f"models:/{team.name}/1")
+    monkeypatch.setattr(trial, "judge", after_a_rollback)
+    team.write(3), team.write(4)
+    assert team.statuses(4) == [(3, "rejected", "warm"), (4, "up_to_date", None)]
+    rerun = team.night(3)
+    assert (rerun.status, rerun.champion) == ("up_to_date", f"models:/{team.name}/1")
 
 
 def test_a_run_waits_for_the_lock_and_the_day_only_if_told_to(team, monkeypatch):

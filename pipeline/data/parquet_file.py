@@ -61,6 +61,11 @@ class DataFile:
             if rows != self.group_rows[group]:
                 raise OSError(f"row group {group} has {rows} of its {self.group_rows[group]} rows")
 
+    def read_head(self) -> bytes:
+        """With the footer, this tells a copy from another file of the same shape."""
+        with _open(self.path) as source:
+            return bytes(source.read(REMOTE_BUFFER_BYTES))
+
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:
         try:

@@ -49,6 +49,18 @@ class Agenda:
         ledger = self.ledger
         return [day for day in self.days if not (ledger.is_good(day) or ledger.is_skipped(day))]
 
+    @property
+    def taint(self) -> str | None:
+        """What the champion has learnt and should not have, if anything."""
+        learnt, ledger = self._lineage.days, self.ledger
+        for day in (day for day in self.days if day in learnt):
+            if ledger.is_skipped(day):
+                return f"{day} is skipped, and the champion has learnt it"
+            is_watched = ledger.is_good(day) and self.config.nightly.on_rewrite == "retrain"
+            if is_watched and learnt[day] not in (None, ledger[day].fingerprint):
+                return f"{day} was rewritten"
+        return None
+
     def candidates(self) -> Iterator[Candidate]:
         """A full retrain that is rejected doesn't cost the night its warm start."""
         if (gate_day := self._gate_day) is None:
@@ -69,7 +81,7 @@ class Agenda:
     def _gate_day(self) -> date | None:
         """The newest day, if it has rows that the champion has not learnt."""
         newest = max([*self.new_days, self._lineage.newest])
-        if newest > self._lineage.newest or (self._lineage.cut and self.ledger.is_good(newest)):
+        if newest > self._lineage.newest or self.ledger.has_rows_of(self._lineage.cut):
             return newest
         return None
 
@@ -78,12 +90,8 @@ class Agenda:
         is_fresh = lineage.last_full == gate_day and lineage.recipe == recipe(self.config)
         if self.wants_full and not is_fresh:
             return "--full was given"
-        for day in (day for day in self.days if day in lineage.days):
-            if self.ledger.is_skipped(day):
-                return f"{day} is skipped, and the champion has learnt it"
-            is_watched = self.ledger.is_good(day) and nightly.on_rewrite == "retrain"
-            if is_watched and lineage.days[day] not in (None, self.ledger[day].fingerprint):
-                return f"{day} was rewritten"
+        if self.taint:
+            return self.taint
         if self.new_days and nightly.full_every_days and lineage.last_full:
             waited = (gate_day - max(lineage.last_full, self.last_full_try or date.min)).days
             if waited >= nightly.full_every_days:

@@ -8,7 +8,7 @@ from datetime import date
 from functools import cached_property
 
 from crossfuse.pipeline.config import Config
-from crossfuse.pipeline.data.dataset import Dataset, open_dataset
+from crossfuse.pipeline.data.dataset import Dataset
 from crossfuse.pipeline.data.holdout import ChosenRows, RowRange
 from crossfuse.pipeline.data.schema import Role, check_columns
 from crossfuse.pipeline.data.split import Split, count_split
@@ -90,7 +90,7 @@ class Candidate:
         """A day that the champion was judged on keeps its gate rows, which that never learnt."""
         earlier = self.champion.lineage.cut if self.champion else None
         if earlier is None or earlier.day != self.gate_day:
-            return choose_cut(self.gate_day, self._open(self.gate_day), self.config)
+            return choose_cut(self.gate_day, self.ledger.open(self.gate_day), self.config)
         return (
             earlier if self.parent else replace(earlier, trains_valid=self.config.train.epochs == 1)
         )
@@ -154,23 +154,22 @@ class Candidate:
     def _owed(self) -> Cut | None:
         """The rows that the parent was judged on, unless this candidate is judged on them too."""
         cut = self.parent.lineage.cut if self.parent else None
-        return cut if cut and cut.day != self.gate_day and self.ledger.is_good(cut.day) else None
-
-    def _open(self, day: date) -> Dataset:
-        return open_dataset(self.ledger.ready[day].folders)
+        return cut if cut and cut.day != self.gate_day and self.ledger.has_rows_of(cut) else None
 
     def _choose(self, ranges: Mapping[date, RowRange | None]) -> tuple[Dataset, ChosenRows]:
         """A day from before a column was added, or from after it went, reads it as null."""
-        files = {day: self._open(day).files for day in sorted(ranges)}
-        chosen = ChosenRows({f.path: r for day, r in ranges.items() if r for f in files[day]})
-        dataset = Dataset(self.settings.data.train[0], sum(files.values(), ()))
+        days = {day: self.ledger.open(day) for day in sorted(ranges)}
+        chosen = ChosenRows({f.path: r for day, r in ranges.items() if r for f in days[day].files})
         gate, champion = self.config.gate, self.champion
         roles: dict[str, Role] = {c: f.kind for c, f in (self.config.features or {}).items()}
         others = [*gate.slices, *filter(None, [gate.group]), *chosen.columns]
         others += champion.predictor.encoders.roles if champion else []
-        dataset = dataset.with_nulls_for([*roles, *others])
-        check_columns(dataset, roles)
-        return dataset, chosen
+        filled = [dataset.with_nulls_for([*roles, *others]) for dataset in days.values()]
+        # Day by day: ids that change their type between days are new ids to the data checks.
+        for dataset in filled:
+            check_columns(dataset, roles)
+        files = tuple(file for dataset in filled for file in dataset.files)
+        return Dataset(self.settings.data.train[0], files), chosen
 
     def _count(self, dataset: Dataset, rows: ChosenRows, keep_negatives: float = 1) -> Split:
         return count_split(dataset, self.ledger.target, rows, True, keep_negatives)

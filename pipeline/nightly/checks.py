@@ -25,6 +25,8 @@ MANY_IDS = 20
 UNITS_FACTOR = 1.5
 # The labels have come loose if the champion keeps less than this share of its lead over chance.
 SIGNAL_SHARE = 0.25
+# Files of a few rows can be equal by chance.
+COPIED_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,9 @@ def check_day(
 ) -> tuple[list[Finding], list[Shift]]:
     """`recent` is in the order of its dates."""
     if not recent:
-        return [], []
-    findings = [*_schema(day, recent, features), *_counts(day, recent, config)]
+        return list(_copies(day, recent)), []
+    findings = [*_schema(day, recent, features), *_copies(day, recent)]
+    findings += _counts(day, recent, config)
     shifts = []
     for column, values in day.features.items():
         if usual := [other.features[column] for other in recent if column in other.features]:
@@ -89,6 +92,16 @@ def _schema(day: Summary, recent: Sequence[Summary], features: Sequence[str]) ->
     for column in sorted(day.columns - last.columns):
         use = "" if column in features else " To learn from it, add it to the config's features."
         yield Finding("schema", column, "warning", f"{column!r} is new since {last.date}.{use}")
+
+
+def _copies(day: Summary, recent: Sequence[Summary]) -> Iterator[Finding]:
+    """A job that ran twice, or that passed on yesterday's files, would have rows learnt twice."""
+    seen = {f.footer_digest: f for other in recent if other.date < day.date for f in other.files}
+    pairs = [(file, seen.setdefault(file.footer_digest, file)) for file in day.files]
+    if copies := [(a, b) for a, b in pairs if a is not b and a.read_head() == b.read_head()]:
+        rows, (copy, original) = sum(sum(file.group_rows) for file, _ in copies), copies[0]
+        text = f"{rows:,} of {day.rows:,} rows are repeats: {copy.path} copies {original.path}."
+        yield Finding("rows", None, "stop" if rows >= COPIED_SHARE * day.rows else "warning", text)
 
 
 def _counts(day: Summary, recent: Sequence[Summary], config: ChecksConfig) -> Iterator[Finding]:
@@ -163,7 +176,9 @@ class _Feature:
             now.present, now.present, like.counts.max(), like.present
         ):
             text = f"{self._column!r} has one value, against {len(like.distinct):,}."
-            yield from _graded("drift", self._column, distance, self._config.drift, text)
+            # A release's number has several values only while it rolls out.
+            may_stop = all(len(values.distinct) > 1 for values in self._usual)
+            yield from _graded("drift", self._column, distance, self._config.drift, text, may_stop)
             return
         text = f"{self._column!r} has drifted by {distance:.2f}"
         if not now.is_number:

@@ -1,5 +1,7 @@
 """Divides the newest day into rows that train, rows that validate and rows for the gate."""
 
+import logging
+import zlib
 from dataclasses import dataclass
 from datetime import date
 
@@ -8,6 +10,9 @@ import numpy as np
 from crossfuse.pipeline.config import Config
 from crossfuse.pipeline.data.dataset import Dataset
 from crossfuse.pipeline.data.holdout import RowRange, sample_times
+from crossfuse.pipeline.errors import InputError
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,11 @@ class Cut:
     valid_from: float
     gate_from: float
     trains_valid: bool
+    layout: int
+
+    def fits(self, dataset: Dataset) -> bool:
+        """Lots go by file and place, so they fall on other rows once those change."""
+        return self.time is not None or self.layout == _layout(dataset)
 
     @property
     def trained(self) -> RowRange:
@@ -45,10 +55,23 @@ def choose_cut(day: date, dataset: Dataset, config: Config) -> Cut:
     most = config.gate.max_rows / dataset.rows
     gate, valid = min(config.gate.share, most), min(config.data.valid_share, most)
     shares, trains_valid = np.array([1 - gate - valid, 1 - gate]), config.train.epochs == 1
-    if (time := config.data.time) is not None:
+    time, edges = None, shares
+    if config.data.time and (by_time := _time_edges(dataset, config.data.time, shares)) is not None:
+        time, edges = config.data.time, by_time
+    return Cut(day, time, float(edges[0]), float(edges[1]), trains_valid, _layout(dataset))
+
+
+def _time_edges(dataset: Dataset, time: str, shares: np.ndarray) -> np.ndarray | None:
+    try:
         times = np.nan_to_num(sample_times(dataset, time), nan=-np.inf)
-        edges = np.quantile(times, shares, method="higher")
-        found = np.bincount(np.searchsorted(edges, times, "right"), minlength=3) / len(times)
-        if (np.abs(found / [shares[0], valid, gate] - 1) < 0.5).all():
-            return Cut(day, time, float(edges[0]), float(edges[1]), trains_valid)
-    return Cut(day, None, float(shares[0]), float(shares[1]), trains_valid)
+    except InputError as error:
+        log.warning(f"The gate's rows are drawn by lot, as data.time can't be used. {error}")
+        return None
+    edges: np.ndarray = np.quantile(times, shares, method="higher")
+    found = np.bincount(np.searchsorted(edges, times, "right"), minlength=3) / len(times)
+    return edges if (np.abs(found / np.diff([0, *shares, 1]) - 1) < 0.5).all() else None
+
+
+def _layout(dataset: Dataset) -> int:
+    listing = "\n".join(f"{file.identity} {sum(file.group_rows)}" for file in dataset.files)
+    return zlib.crc32(listing.encode())

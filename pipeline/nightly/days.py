@@ -34,9 +34,12 @@ class Calendar:
         self._zone = UTC if self._config.time_zone == "UTC" else ZoneInfo(self._config.time_zone)
         self._delay = timedelta(hours=self._config.label_delay_hours)
 
+    def today(self, now: datetime) -> date:
+        return now.astimezone(self._zone).date()
+
     def default_date(self, now: datetime) -> date:
         """Yesterday, less the label delay's whole days: a later day could never be ready."""
-        return now.astimezone(self._zone).date() - DAY * (1 + self._delay.days)
+        return self.today(now) - DAY * (1 + self._delay.days)
 
     def date_of(self, folder: str) -> date | None:
         """The day that a folder, or any folder inside one, belongs to."""

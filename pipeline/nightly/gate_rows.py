@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from crossfuse.pipeline.config_nightly import GateConfig
+from crossfuse.pipeline.data.dataset import Dataset
 from crossfuse.pipeline.data.encoders import as_floats
 from crossfuse.pipeline.data.ids import distinct_ids, id_keys
 from crossfuse.pipeline.data.schema import family, fits
@@ -61,6 +62,17 @@ def score_rows(
     slices = {name: at for column in sliced for name, at in _slices(column, sliced[column]).items()}
     rows = Rows(whole["labels"], whole["weights"], groups)
     return ScoredRows(rows, whole["candidate"], whole.get("champion"), slices, request)
+
+
+def read_gate_columns(dataset: Dataset, config: GateConfig) -> None:
+    """Raises InputError for a value that can't name a slice or a group."""
+    readers = dict.fromkeys(config.slices, _slice_values)
+    readers |= {config.group: _group_keys} if config.group else {}
+    for file, group in dataset.groups():
+        for column in readers.keys() & file.columns:
+            with file.named_in_errors():
+                for raw in file.read(group, [column]):
+                    readers[column](column, raw[column])
 
 
 def serving_fault(model: Path, scored: ScoredRows, trainer_logloss: float | None) -> str | None:

@@ -12,14 +12,15 @@ from typing import Literal
 import numpy as np
 
 from crossfuse.pipeline.config import Config
-from crossfuse.pipeline.data.dataset import open_dataset
+from crossfuse.pipeline.data.dataset import Dataset, open_dataset
 from crossfuse.pipeline.data.sample import sample_rows
 from crossfuse.pipeline.data.target import Target
 from crossfuse.pipeline.errors import InputError, RunError
 from crossfuse.pipeline.nightly.checks import Finding, Shift, check_day, check_signal, softened
+from crossfuse.pipeline.nightly.cut import Cut
 from crossfuse.pipeline.nightly.days import Day
 from crossfuse.pipeline.nightly.gate import FEW_ROWS
-from crossfuse.pipeline.nightly.gate_rows import readable_by
+from crossfuse.pipeline.nightly.gate_rows import read_gate_columns, readable_by
 from crossfuse.pipeline.nightly.lineage import Champion
 from crossfuse.pipeline.nightly.paired import Rows
 from crossfuse.pipeline.nightly.summary import SAMPLE_ROWS, Summary, read_whole, summarise
@@ -88,6 +89,7 @@ class Ledger:
         kinds = {column: feature.kind for column, feature in self._features.items()}
         accepted = sorted(str(day) for day in decisions if decisions[day] == "accept")
         settings = [config.checks.model_dump(), kinds, target.roles, target.positive, accepted]
+        settings.append(config.gate.model_dump(include={"slices", "group"}))
         self._settings = zlib.crc32(json.dumps(settings, sort_keys=True).encode())
 
     def __getitem__(self, day: date) -> Checked:
@@ -102,6 +104,13 @@ class Ledger:
         if day not in self.ready or self.is_skipped(day) or (checked := self._stored(day)) is None:
             return False
         return not checked.stops or (self._decisions.get(day) == "accept" and checked.is_readable)
+
+    def has_rows_of(self, cut: Cut | None) -> bool:
+        """Whether the rows that a model was judged on can still be told from those it learnt."""
+        return cut is not None and self.is_good(cut.day) and cut.fits(self.open(cut.day))
+
+    def open(self, day: date) -> Dataset:
+        return open_dataset(self.ready[day].folders)
 
     def check(self, days: Iterable[date], champion: Champion | None) -> None:
         due = [day for day in days if not self.is_skipped(day) and self._stored(day) is None]
@@ -124,7 +133,7 @@ class Ledger:
             if any(f"{folder}/" in str(error) for folder in self.ready[day].folders):
                 try:
                     # The error may have been a worker's own, such as a wrong key.
-                    read_whole(open_dataset(self.ready[day].folders), self._features)
+                    read_whole(self.open(day), self._features)
                 except InputError as fault:
                     findings = [_unreadable(fault), *self[day].findings]
                     self._store(day, replace(self[day], findings=findings))
@@ -135,6 +144,7 @@ class Ledger:
         stamp = self.ready[day].stamp
         try:
             summary = self._summary(day)
+            read_gate_columns(self.open(day), self._config.gate)
             findings, shifts = check_day(summary, recent, list(self._features), self._config.checks)
             findings += self._check_signal(day, champion) if champion else []
         except InputError as error:
@@ -145,7 +155,7 @@ class Ledger:
 
     def _check_signal(self, day: date, champion: Champion) -> list[Finding]:
         model, labels, logits = champion.predictor, [], []
-        dataset = open_dataset(self.ready[day].folders).with_nulls_for(model.encoders.roles)
+        dataset = self.open(day).with_nulls_for(model.encoders.roles)
         for file, raw in sample_rows(
             dataset, [self.target.label, *model.encoders.roles], SAMPLE_ROWS
         ):
@@ -191,7 +201,7 @@ class Ledger:
         return summaries
 
     def _summarise(self, day: date) -> Summary:
-        return summarise(day, open_dataset(self.ready[day].folders), self.target, self._features)
+        return summarise(day, self.open(day), self.target, self._features)
 
     def _stored(self, day: date) -> Checked | None:
         """A failed check is made again with new settings, and always if nothing could be read."""

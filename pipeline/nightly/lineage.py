@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from datetime import date
+from datetime import UTC, date, datetime
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -21,7 +21,7 @@ from crossfuse.pipeline.train.sealed import DamagedError, seal, unseal
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
-    from mlflow.entities import RunInfo
+    from mlflow.entities import Run, RunInfo
 
 LINEAGE_FILE = "lineage.json"
 
@@ -68,7 +68,7 @@ def open_champion(registry: Registry, calendar: Calendar) -> Iterator[Champion |
     lineage, batch_size = Lineage(), 0
     if run_id := registry.version(version).run_id:
         run = registry.client.get_run(run_id)
-        lineage = read_lineage(registry.client, run.info, calendar)
+        lineage = read_lineage(registry.client, run, calendar)
         batch_size = int(run.data.params.get("train.batch_size", 0))
     with ExitStack() as stack:
         uri = registry.uri(version)
@@ -79,12 +79,19 @@ def write_lineage(client: "MlflowClient", run: "RunInfo", lineage: Lineage) -> N
     artifacts.put(client, run, LINEAGE_FILE, seal(lineage))
 
 
-def read_lineage(client: "MlflowClient", run: "RunInfo", calendar: Calendar) -> Lineage:
-    if contents := artifacts.get(client, run, LINEAGE_FILE):
+def read_lineage(client: "MlflowClient", run: "Run", calendar: Calendar) -> Lineage:
+    if contents := artifacts.get(client, run.info, LINEAGE_FILE):
         try:
-            return unseal(contents, f"{run.artifact_uri}/{LINEAGE_FILE}", Lineage)
+            return unseal(contents, f"{run.info.artifact_uri}/{LINEAGE_FILE}", Lineage)
         except DamagedError as error:
             raise RunError(f"{error}. Promote another version, or roll back.") from None
-    folders = json.loads(artifacts.get(client, run, FOLDERS_FILE) or "[]")
-    days = sorted(filter(None, map(calendar.date_of, folders)))
-    return Lineage(dict.fromkeys(days), last_full=days[-1] if days else None)
+    folders = json.loads(artifacts.get(client, run.info, FOLDERS_FILE) or "[]")
+    # A day that had not ended can't have been learnt whole.
+    today = calendar.today(datetime.fromtimestamp(run.info.start_time / 1000, UTC))
+    days = sorted(day for day in map(calendar.date_of, folders) if day and day < today)
+    auc = run.data.metrics.get("valid_auc")
+    return Lineage(
+        dict.fromkeys(days),
+        last_full=days[-1] if days else None,
+        auc=Interval(auc, auc, auc) if auc else None,
+    )

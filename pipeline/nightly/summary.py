@@ -12,6 +12,7 @@ from crossfuse.pipeline.config import FeatureConfig
 from crossfuse.pipeline.data.dataset import Dataset
 from crossfuse.pipeline.data.encoders import as_floats, list_items
 from crossfuse.pipeline.data.ids import distinct_ids, id_keys
+from crossfuse.pipeline.data.parquet_file import DataFile
 from crossfuse.pipeline.data.sample import sample_rows
 from crossfuse.pipeline.data.schema import check_columns
 from crossfuse.pipeline.data.split import count_split
@@ -46,6 +47,7 @@ class Summary:
     positives: int
     columns: frozenset[str]
     features: dict[str, Values]
+    files: tuple[DataFile, ...]
 
 
 def summarise(
@@ -76,8 +78,8 @@ def summarise(
     }
     # With the labels, since correcting some can leave a footer as it was.
     fingerprint = f"{dataset.fingerprint}{split.labels_crc32:08x}"
-    counts = split.rows, split.positives
-    return Summary(day, target.label, fingerprint, *counts, frozenset(dataset.columns), values)
+    counts, columns = (split.rows, split.positives), frozenset(dataset.columns)
+    return Summary(day, target.label, fingerprint, *counts, columns, values, dataset.files)
 
 
 def read_whole(dataset: Dataset, features: Mapping[str, FeatureConfig]) -> None:

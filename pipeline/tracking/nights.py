@@ -5,7 +5,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from crossfuse.pipeline.credentials import redacted
-from crossfuse.pipeline.tracking.run import KEY_TAG, MAX_TEXT_LENGTH, experiment_id, find_run
+from crossfuse.pipeline.tracking.run import (
+    KEY_TAG,
+    MAX_TEXT_LENGTH,
+    NIGHT_TAG,
+    experiment_id,
+    find_run,
+)
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -45,7 +51,12 @@ class Nights:
         return [_night(run) for run in reversed(runs)]
 
     def last_date(self) -> str:
-        return max((night.date for night in self.recent()), default="")
+        """Of any night that has begun, with or without a verdict."""
+        tag = f"tags.`{NIGHT_TAG}`"
+        runs = self._client.search_runs(
+            [self._experiment], f"{tag} LIKE '%'", max_results=1, order_by=[f"{tag} DESC"]
+        )
+        return str(runs[0].data.tags[NIGHT_TAG]) if runs else ""
 
     def find(self, key: str) -> Night | None:
         run = find_run(self._client, self._experiment, key)

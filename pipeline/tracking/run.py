@@ -48,7 +48,7 @@ if TYPE_CHECKING:
 
 MAX_TEXT_LENGTH = 5000
 MAX_BATCH_METRICS = 1000
-KEY_TAG, FOLDER_TAG = "crossfuse.key", "crossfuse.folder"
+KEY_TAG, FOLDER_TAG, NIGHT_TAG = "crossfuse.key", "crossfuse.folder", "night.date"
 FOLDERS_FILE = "train_folders.json"
 _TOTALS = (
     "epochs",
@@ -92,6 +92,7 @@ class Run:
         else:
             tags = {KEY_TAG: self._record.key, FOLDER_TAG: self._folder}
             night = self._record.night
+            tags |= {NIGHT_TAG: night.date} if night else {}
             title = f"night {night.date}" if night else config["model"]["type"]
             run = client.create_run(experiment, self._began, tags, title)
         log.info(RUN_ANNOUNCEMENT + (run_link(experiment, run.info.run_id) or run.info.run_id))

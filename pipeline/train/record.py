@@ -69,6 +69,7 @@ class StoredRun:
     ) -> "StoredRun":
         config, owner = data.config, uuid.uuid4().hex
         root = root or runs_folder(config) / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{owner[:8]}"
+        trained = (part for parts in data.splits["train"].strata for part in parts)
         record = Record(
             root.name,
             config.resolved(),
@@ -77,7 +78,7 @@ class StoredRun:
             data.batch_size,
             uses_mlflow_server,
             night,
-            sorted({file.path.rpartition("/")[0] for file in data.datasets["train"].files}),
+            sorted({part.file.path.rpartition("/")[0] for part in trained}),
         )
         run = cls(RunFolder(root, owner), record)
         try:
