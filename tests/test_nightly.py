@@ -184,14 +184,14 @@ def test_a_backfill_and_then_rollbacks_that_no_rerun_undoes(team):
 def test_a_model_trained_by_hand_is_promoted_and_learns_on(team, monkeypatch):
     monkeypatch.setattr(cluster, "check_local_machine", lambda config: None)
     write_day(team.root, date(2999, 1, 1), team.clicks(1).slice(0, 50))
-    by_hand = crossfuse.train(team.config, SMALL).model_uri
+    # On few rows, so that the next night's gain is clear to the gate.
+    by_hand = crossfuse.train(team.config, [*SMALL, "data.valid_share=0.5"]).model_uri
     assert crossfuse.status(team.name, max_age_hours=1).is_stale
     assert crossfuse.promote(by_hand).champion == by_hand
     assert team.night(1).status == "up_to_date"
     team.write(2, with_column(team.clicks(2), "click", np.roll(team.clicks(2)["click"], 1)))
     assert "Are the labels in line?" in team.night(2).reason
-    team.write(2)
-    assert team.night(2, "gate.share=0.5").status == "promoted"
+    team.promotes(2)
     assert [version.tags.get("days") for version in ancestry(team.name)] == [None, "2026-01-02"]
     with pytest.raises(crossfuse.InputError, match="predicts something else"):
         team.night(2, "data.positive=0")
@@ -201,7 +201,8 @@ def test_a_day_that_only_validated_a_model_trained_by_hand_is_still_to_learn(tea
     monkeypatch.setattr(cluster, "check_local_machine", lambda config: None)
     team.write(2)
     crossfuse.promote(crossfuse.train(team.config, [*SMALL, "data.time=date"]).model_uri)
-    assert team.statuses(2, "gate.share=0.5") == [(2, "promoted", "warm")]
+    team.night(2)
+    assert Registry(team.name).versions()[0].tags["days"] == "2026-01-02"
 
 
 def test_days_that_are_always_late_give_a_champion(team):

@@ -21,12 +21,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
+from crossfuse.pipeline.config import CheckpointConfig
 from crossfuse.pipeline.tracking.store import connect
 
 WORKERS, TABLES = 4, 4
 # With the linear term, a row is 64 floats.
 EMBEDDING_DIM, ROW_BYTES = 63, 256
 LOOK_SECONDS = 0.05
+BATCH, SAVES = 4096, 3
 
 
 def write_rows(path, rows, seed):
@@ -78,8 +80,10 @@ def main():
             "data": data,
             "features": {f"id{n}": dict(table) for n in range(TABLES)},
             "model": {"embedding_dim": EMBEDDING_DIM},
-            "train": {"epochs": 1, "table_optimizer": "rowwise_adagrad"},
+            "train": {"epochs": 1, "batch_size": BATCH, "table_optimizer": "rowwise_adagrad"},
             "cluster": {"workers": WORKERS},
+            # The last save is the epoch's.
+            "checkpoint": {"every_steps": options.rows // BATCH // SAVES + 1},
         }
         Path(scratch, "config.yaml").write_text(yaml.safe_dump(tree))
         run = watched("train", f"{scratch}/config.yaml", *options.overrides)
@@ -90,8 +94,8 @@ def main():
             f"AUC: trainer {run['metrics']['valid_auc']:.6f}, model {scored['metrics']['auc']:.6f}"
         )
         saving = connect().get_run(run["run_id"]).data.metrics["checkpoint_seconds"]
-        training = run["rows_trained"] / run["rows_per_second"]
-        print(f"checkpoints: {saving:.1f} s in {training:.0f} s, {saving / training:.1%}")
+        pause, minutes = saving / SAVES, CheckpointConfig().every_minutes
+        print(f"a checkpoint: {pause:.1f} s, {pause / 60 / minutes:.1%} of {minutes} minutes")
 
 
 if __name__ == "__main__":
