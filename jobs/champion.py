@@ -21,11 +21,17 @@ class Aliases:
 
 @dataclass(frozen=True)
 class StatusResult(Aliases):
-    """`age_hours` counts from the champion's registration. `nights` has the oldest first."""
+    """`age_hours` counts from the champion's registration. `nights` has the oldest first.
+
+    `bad_days` are those of `nights` that failed a check, and that no champion has learnt since.
+    """
 
     age_hours: float | None
     newest_day: str | None
     is_stale: bool
+    is_chosen_by_hand: bool
+    rolled_back: list[str]
+    bad_days: list[str]
     nights: list[Night]
 
 
@@ -38,12 +44,22 @@ def status(name: str, max_age_hours: float | None = None) -> StatusResult:
             version = registry.version(champion)
             age = (time.time() - version.creation_timestamp / 1000) / 3600
             newest_day = version.tags.get("newest_day")
+        choice, nights = registry.choice(), Nights(registry.client, name).recent()[-SHOWN_NIGHTS:]
+        tags = {registry.uri(version.version): version.tags for version in registry.versions()}
+        learnt = ",".join(
+            t.get("days", "") for t in tags.values() if t.get("verdict") == "promoted"
+        )
         return StatusResult(
             **vars(_aliases(registry)),
             age_hours=age,
             newest_day=newest_day,
             is_stale=max_age_hours is not None and (age is None or age > max_age_hours),
-            nights=Nights(registry.client, name).recent()[-SHOWN_NIGHTS:],
+            is_chosen_by_hand=choice is not None and choice.version == champion,
+            rolled_back=[uri for uri in tags if tags[uri].get("verdict") == "rolled_back"],
+            bad_days=sorted(
+                {n.date for n in nights if n.status == "bad_data" and n.date not in learnt}
+            ),
+            nights=nights,
         )
 
 

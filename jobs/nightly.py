@@ -14,8 +14,9 @@ from crossfuse.pipeline.config_file import load_config
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.nightly.agenda import Agenda
 from crossfuse.pipeline.nightly.days import Calendar
+from crossfuse.pipeline.nightly.decisions import decide, read_decisions
 from crossfuse.pipeline.nightly.journal import Journal
-from crossfuse.pipeline.nightly.ledger import Decision, Ledger, decide
+from crossfuse.pipeline.nightly.ledger import Ledger
 from crossfuse.pipeline.nightly.lineage import open_champion
 from crossfuse.pipeline.nightly.lock import LockHeldError, locked
 from crossfuse.pipeline.nightly.preflight import check_column_names, check_config, target_of
@@ -26,7 +27,10 @@ from crossfuse.pipeline.tracking.store import mlflow_errors
 from crossfuse.pipeline.train.record import runs_folder
 
 POLL_SECONDS = 30.0
-_OVERRULED = "The champion was chosen by hand since this night. The next one starts from it."
+_OVERRULED = (
+    "The champion was chosen by hand since this night. The next new day starts from it, and learns "
+    "any days that it lacks. To retrain now, add --full."
+)
 _CURE = " The next new day retrains from the start. To go back now, use `crossfuse rollback`."
 
 DateLike = str | dt.date
@@ -81,14 +85,12 @@ def nightly(
     check_config(settings, last)
     if request.since and request.since > last:
         raise InputError(f"--since {request.since} is after the date, {last}.")
-    changes: dict[dt.date, Decision] = {_parse(day): "skip" for day in skip}
-    for day in map(_parse, accept):
-        if changes.setdefault(day, "accept") == "skip":
-            raise InputError(f"{day} can't be both skipped and accepted.")
+    if skip or accept:
+        days = Calendar(settings).days(dt.datetime.now(dt.UTC))
+        decide(request.state, days, [*map(_parse, skip)], [*map(_parse, accept)])
 
     deadline, nights = time.monotonic() + 60 * settings.nightly.wait_minutes, []
     with mlflow_errors():
-        decide(request.state, changes)
         registry = Registry(settings.name)
         while True:
             nights += _attempt(request, registry)
@@ -134,7 +136,9 @@ class _CatchUp:
             )
         elif last not in self._ready:
             cause = self._days[last].awaits if last in self._days else self._calendar.absence(last)
-            yield Night(str(last), "waiting", f"The day is not ready: {cause}.")
+            first = min(self._days, default=last)
+            hint = f" The first day is {first}." * (last < first)
+            yield Night(str(last), "waiting", f"The day is not ready: {cause}.{hint}")
         else:
             yield from self._night(last)
 
@@ -163,9 +167,12 @@ class _CatchUp:
         last_full = max((_parse(n.date) for n in earlier if n.start == "full"), default=None)
         with open_champion(self._registry, self._calendar) as champion:
             target = target_of(config, champion, self._ready, night)
-            ledger = Ledger(request.state, config, target, self._ready, decide(request.state, {}))
+            ledger = Ledger(
+                request.state, config, target, self._ready, read_decisions(request.state)
+            )
             agenda = Agenda(night, config, ledger, champion, request.since, wants_full, last_full)
             ledger.check(agenda.days, champion)
+            _warn_of_accepted(agenda)
             while True:
                 bad = {day: self._journal.bad_day(day, ledger[day]) for day in agenda.bad_days}
                 try:
@@ -195,7 +202,7 @@ class _CatchUp:
 
     def _is_skipped(self, day: dt.date) -> bool:
         """Read anew, since a person may skip a day while this run catches up."""
-        return decide(self._request.state, {}).get(day) == "skip"
+        return day in read_decisions(self._request.state).skipped
 
     def _is_overruled(self, night: dt.date) -> bool:
         return self._choice is not None and str(night) <= self._choice.through
@@ -203,6 +210,14 @@ class _CatchUp:
     def _is_cut_short(self, night: Night) -> bool:
         """It passed the gate, but never had the alias."""
         return night.status == "promoted" and not self._registry.has_reigned(str(night.model_uri))
+
+
+def _warn_of_accepted(agenda: Agenda) -> None:
+    ledger = agenda.ledger
+    for day in filter(ledger.is_accepted, [*agenda.new_days, *agenda.bad_days]):
+        if stops := ledger[day].stops:
+            outcome = "is accepted despite this" if ledger.is_good(day) else "can't be accepted"
+            log.warning(f"{day} {outcome}: {stops[0].text}")
 
 
 def _why_idle(agenda: Agenda) -> str:

@@ -71,15 +71,21 @@ def of_nightly(result: "NightlyResult") -> str:
 
 
 def of_status(result: "StatusResult") -> str:
-    lines = [f"{result.name} has no champion."]
+    lines = [f"{result.name} has no champion. `crossfuse nightly` or `promote` makes one."]
     if result.champion:
         learnt = f", with days up to {result.newest_day}" if result.newest_day else ""
-        stale = " It is stale." * result.is_stale
-        lines = [f"Champion: {result.champion}, {result.age_hours:,.1f} hours old{learnt}.{stale}"]
+        notes = (
+            " It was chosen by hand." * result.is_chosen_by_hand + " It is stale." * result.is_stale
+        )
+        lines = [f"Champion: {result.champion}, {result.age_hours:,.1f} hours old{learnt}.{notes}"]
     lines += [f"Previous: {result.previous}"] if result.previous else []
+    lines += [f"Rolled back: {', '.join(result.rolled_back)}"] if result.rolled_back else []
     if result.nights:
         last = result.nights[-1]
-        lines += ["", _nights_table(result.nights), "", f"{last.date}: {last.reason}"]
+        bad = {n.date: n.reason for n in result.nights if n.date in result.bad_days}
+        lines += ["", _nights_table(result.nights), ""]
+        lines += [f"{day} is left out: {reason}" for day, reason in bad.items()]
+        lines += [f"{last.date}: {last.reason}"] * (last.date not in bad)
         lines += [f"Report: {last.report}"]
     return "\n".join(lines)
 

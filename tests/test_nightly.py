@@ -106,7 +106,7 @@ def test_every_row_is_learnt_once_through_late_missed_and_rejected_nights(team):
     assert verdicts == ["promoted"] * 3 + ["rejected", "promoted"]
 
 
-def test_a_bad_day_blocks_nothing_and_can_be_skipped_accepted_or_mended(team):
+def test_a_bad_day_blocks_nothing_and_can_be_skipped_accepted_or_mended(team, caplog):
     team.promotes(1)
     for number in (2, 3):
         rows = team.clicks(number)
@@ -122,6 +122,19 @@ def test_a_bad_day_blocks_nothing_and_can_be_skipped_accepted_or_mended(team):
     team.write(2), team.write(4)
     assert team.night(4, accept=[day(3)]).status == "promoted"
     assert learnt_days(team.name) == [[1], [3, 4]]
+    assert "2026-01-04 can't be accepted" in caplog.text
+    assert "2026-01-03 is accepted despite this: 'price'" in caplog.text
+    assert crossfuse.status(team.name).bad_days == ["2026-01-02"]
+
+
+def test_accepting_a_day_does_not_cover_files_written_later(team):
+    team.promotes(1)
+    with pytest.raises(crossfuse.InputError, match="no files to accept"):
+        team.night(2, accept=[day(2)])
+    team.write(2)
+    team.night(1, accept=[day(2)])
+    team.write(2, with_column(team.clicks(2), "click", 1 - team.clicks(2)["click"].to_numpy()))
+    assert team.night(2).status == "bad_data"
 
 
 def test_shuffled_labels_and_a_fault_outside_the_sample_are_bad_data(team, monkeypatch):
@@ -168,6 +181,8 @@ def test_a_backfill_and_then_rollbacks_that_no_rerun_undoes(team):
         "previous": f"{uri}1",
     }
     assert (team.night(3).status, team.night(3).champion) == ("up_to_date", f"{uri}2")
+    status = crossfuse.status(team.name)
+    assert (status.is_chosen_by_hand, status.rolled_back) == (True, [f"{uri}3"])
     assert crossfuse.rollback(team.name).champion == f"{uri}1"
     with pytest.raises(crossfuse.InputError, match="no champion before version 1"):
         crossfuse.rollback(team.name)

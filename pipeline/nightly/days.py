@@ -61,12 +61,13 @@ class Calendar:
                 marked_hours[day] |= {moment.hour} if is_marker else set()
                 if not is_hidden(path):
                     files[day].append(f"{path} {info.size} {info.mtime_ns}")
+        if not listing:
+            raise InputError(f"{self._root} is missing or empty. Check data.train.")
         if not markers:
-            example = next((f", such as {path}" for path in sorted(listing)), "")
             raise InputError(
-                f"{self._root} has no files in folders like {self._config.pattern}"
-                + (f", but it has others{example}" if listing else "")
-                + ". Point data.train at the folder that holds the days, or set nightly.pattern."
+                f"{self._root} has no files in folders like {self._config.pattern}, but it has "
+                f"others, such as {min(listing)}. Point data.train at the folder that holds the "
+                "days, or set nightly.pattern."
             )
         first = self._config.first_day or date.min
         return {

@@ -170,8 +170,8 @@ def _approval(overall: Findings) -> str:
     loss, auc = overall.metrics["logloss"], overall.metrics["auc"].candidate
     if loss.difference is None:
         return (
-            f"There was no champion, and the floors hold: log loss {loss.candidate.value:.4f}, "
-            f"AUC {auc.value:.4f}."
+            f"There was no champion, and no floor is broken: log loss "
+            f"{loss.candidate.value:.4f}, AUC {auc.value:.4f}."
         )
     standing = "better than" if loss.difference.high < 0 else "no worse than"
     return f"The log loss is {standing} the champion's, {_figures(loss)}, and nothing shows harm."

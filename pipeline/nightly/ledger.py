@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import lru_cache
-from typing import Literal
 
 import numpy as np
 
@@ -15,10 +14,11 @@ from crossfuse.pipeline.config import Config
 from crossfuse.pipeline.data.dataset import Dataset, open_dataset
 from crossfuse.pipeline.data.sample import sample_rows
 from crossfuse.pipeline.data.target import Target
-from crossfuse.pipeline.errors import InputError, RunError
+from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.nightly.checks import Finding, Shift, check_day, check_signal, softened
 from crossfuse.pipeline.nightly.cut import Cut
 from crossfuse.pipeline.nightly.days import Day
+from crossfuse.pipeline.nightly.decisions import Decisions
 from crossfuse.pipeline.nightly.gate import FEW_ROWS
 from crossfuse.pipeline.nightly.gate_rows import read_gate_columns, readable_by
 from crossfuse.pipeline.nightly.lineage import Champion
@@ -28,9 +28,6 @@ from crossfuse.pipeline.storage import Folder
 from crossfuse.pipeline.train.sealed import DamagedError, read_sealed, write_sealed
 
 RECENT_DAYS = 7
-DECISIONS_FILE = "decisions.json"
-
-Decision = Literal["skip", "accept"]
 
 
 @dataclass(frozen=True)
@@ -54,24 +51,6 @@ class Checked:
         return not any(stop.check == "schema" for stop in self.stops)
 
 
-@dataclass
-class Decisions:
-    days: dict[date, Decision] = field(default_factory=dict)
-
-
-def decide(folder: Folder, changes: Mapping[date, Decision]) -> dict[date, Decision]:
-    """Stores what the user says of some days, and gives all that they have said."""
-    try:
-        is_stored = DECISIONS_FILE in folder.names()
-        decisions = read_sealed(folder, DECISIONS_FILE, Decisions) if is_stored else Decisions()
-    except DamagedError as error:
-        raise RunError(f"{error}. Delete it, and repeat each --skip and --accept.") from None
-    if changes:
-        decisions.days |= changes
-        write_sealed(folder, DECISIONS_FILE, decisions)
-    return decisions.days
-
-
 class Ledger:
     def __init__(
         self,
@@ -79,7 +58,7 @@ class Ledger:
         config: Config,
         target: Target,
         ready: Mapping[date, Day],
-        decisions: Mapping[date, Decision],
+        decisions: Decisions,
     ) -> None:
         assert config.features is not None
         self._folder, self._config, self._features = folder / "days", config, config.features
@@ -87,7 +66,7 @@ class Ledger:
         self._checked: dict[date, Checked | None] = {}
         self._summary = lru_cache(2 * RECENT_DAYS)(self._summarise)
         kinds = {column: feature.kind for column, feature in self._features.items()}
-        accepted = sorted(str(day) for day in decisions if decisions[day] == "accept")
+        accepted = sorted(map(str, filter(self.is_accepted, ready)))
         settings = [config.checks.model_dump(), kinds, target.roles, target.positive, accepted]
         settings.append(config.gate.model_dump(include={"slices", "group"}))
         self._settings = zlib.crc32(json.dumps(settings, sort_keys=True).encode())
@@ -98,12 +77,15 @@ class Ledger:
         return checked
 
     def is_skipped(self, day: date) -> bool:
-        return self._decisions.get(day) == "skip"
+        return day in self._decisions.skipped
+
+    def is_accepted(self, day: date) -> bool:
+        return self._decisions.accepted.get(day) == self.ready[day].stamp
 
     def is_good(self, day: date) -> bool:
         if day not in self.ready or self.is_skipped(day) or (checked := self._stored(day)) is None:
             return False
-        return not checked.stops or (self._decisions.get(day) == "accept" and checked.is_readable)
+        return not checked.stops or (self.is_accepted(day) and checked.is_readable)
 
     def has_rows_of(self, cut: Cut | None) -> bool:
         """Whether the rows that a model was judged on can still be told from those it learnt."""

@@ -111,7 +111,8 @@ def _download(uri: str, into: Path) -> Path:
             if error.error_code not in _NOT_FOUND and "Not a proper" not in error.message:
                 raise
             names = ", ".join(
-                model.name for model in client.search_registered_models(max_results=10)
+                model.name + "".join(f" @{alias}" for alias in model.aliases)
+                for model in client.search_registered_models(max_results=10)
             )
             raise InputError(
                 f"{uri} can't be found: {error.message.rstrip('.')}. "

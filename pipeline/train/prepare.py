@@ -57,7 +57,8 @@ class CheckedData:
     def fit(self) -> Blueprint:
         config, train = self.config, self.splits["train"]
         assert config.features is not None
-        log.info(f"Fitting encoders on {train.rows:,} training rows")
+        doing = "Looking for new ids in" if self.warm_start else "Fitting encoders on"
+        log.info(f"{doing} {train.rows:,} training rows")
         if self.warm_start is None:
             encoders = fit_encoders(train, config.features, config.data.fit_rows)
         else:
