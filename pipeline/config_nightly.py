@@ -34,7 +34,7 @@ class NightlyConfig(Section):
     wait_minutes: NonNegativeFloat = 0
     first_day: date | None = None
     epochs: PositiveInt = 1
-    table_rate_factor: PositiveFloat = 0.5
+    table_rate_factor: PositiveFloat = 0.25
     table_l2_factor: NonNegativeFloat = 0.1
     window_days: int = Field(default=28, ge=1, le=36_600)
     full_every_days: NonNegativeInt = 28
