@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-# Pair products computed at once. A tile of this size stays in a processor's cache.
-CPU_TILE_VALUES = 1 << 20
+from crossfuse.models.kernels.pairs import pairs_by_high
+from crossfuse.models.kernels.quartic import quartic
 
 
 class CIN(nn.Module):
@@ -16,8 +16,6 @@ class CIN(nn.Module):
 
     Each layer is summed over D and weighted by `outputs[k]`. The activation is the identity.
     """
-
-    pairs: Tensor
 
     def __init__(self, fields: int, widths: Sequence[int]) -> None:
         super().__init__()
@@ -27,7 +25,6 @@ class CIN(nn.Module):
         )
         self.biases = nn.ParameterList(torch.zeros(width) for width in widths)
         self.outputs = nn.ParameterList(torch.randn(width) / sum(widths) ** 0.5 for width in widths)
-        self.register_buffer("pairs", torch.triu_indices(fields, fields), persistent=False)
 
     def forward(self, x0: Tensor) -> Tensor:
         """The folded form; docs/models.md derives it.
@@ -48,32 +45,37 @@ class CIN(nn.Module):
         return (columns + constant).view(rows, width).sum(1)
 
     def _interactions(self, x: Tensor, top: Tensor) -> Tensor:
-        """Every term of the logit that involves the base or a layer below it: [m, N] to [N]."""
-        linear = torch.einsum("h,hkj->kj", self.outputs[-2], self.weights[-2])
-        quadratic = self._on_pairs(torch.einsum("hkj,hl->kjl", self.weights[-2], top))
-        unfolded = len(self.weights) - 2
-        first = self._on_pairs(self.weights[0]) if unfolded else None
-        tile_size = CPU_TILE_VALUES // self.pairs.shape[1] if x.is_cpu else x.shape[1]
+        """Every term of the logit that involves the base or a layer below it: [m, N] to [N].
 
-        logits = []
-        for tile in x.split(max(tile_size, 1), dim=1):
-            products = tile.index_select(0, self.pairs[0]) * tile.index_select(0, self.pairs[1])
-            base, logit = tile, tile.new_zeros(tile.shape[1])
-            for k in range(unfolded):
-                if k == 0:
-                    base = first @ products
-                else:
-                    base = self.weights[k].flatten(1) @ (base[:, None] * tile).flatten(0, 1)
-                base = base + self.biases[k][:, None]
-                logit = logit + self.outputs[k] @ base
-            above = torch.addmm(linear @ tile, quadratic, products)
-            logits.append(logit + (base * above).sum(0))
-        return torch.cat(logits)
+        With a 1 added to x, its pair products include x itself and 1, so one matrix holds a
+        layer's quadratic, linear and constant weights.
+        """
+        fields, depth = len(x), len(self.weights)
+        x = F.pad(x, (0, 0, 0, 1), value=1)
+        above = _on_pairs(
+            torch.einsum("hkj,hl->kjl", self.weights[-2], top),
+            torch.einsum("h,hkj->kj", self.outputs[-2], self.weights[-2]),
+            self.outputs[-3] if depth > 2 else top.new_zeros(fields),
+        )
+        if depth == 2:
+            identity = torch.eye(fields, dtype=top.dtype, device=top.device)
+            return quartic(x, F.pad(identity, (above.shape[1] - fields - 1, 1)), above)
+        no_linear = torch.zeros_like(self.weights[0][:, 0])
+        first = _on_pairs(self.weights[0], no_linear, self.biases[0])
+        if depth == 3:
+            return quartic(x, first, above)
+        tiles = x.split(pairs_by_high(len(x), x.device).tile_columns(), 1)
+        return torch.cat([self._deep_tile(tile, first, above) for tile in tiles])
 
-    def _on_pairs(self, forms: Tensor) -> Tensor:
-        """Turns m×m quadratic forms into weights on the m(m+1)/2 distinct pair products."""
-        i, j = self.pairs
-        return (forms + forms.mT.triu(1))[:, i, j]
+    def _deep_tile(self, x: Tensor, first: Tensor, above: Tensor) -> Tensor:
+        """The layers between the first and the top two run in the usual way."""
+        products = pairs_by_high(len(x), x.device).products(x)
+        base, logit = first @ products, x.new_zeros(x.shape[1])
+        for k in range(1, len(self.weights) - 2):
+            logit = logit + self.outputs[k - 1] @ base
+            outer = (base[:, None] * x[:-1]).flatten(0, 1)
+            base = torch.addmm(self.biases[k][:, None], self.weights[k].flatten(1), outer)
+        return logit + (base * (above @ products)).sum(0)
 
     def reference(self, x0: Tensor) -> Tensor:
         """The textbook's form: an outer product and a 1-wide convolution for each layer."""
@@ -83,3 +85,10 @@ class CIN(nn.Module):
             x = F.conv1d(outer, weight.flatten(1)[..., None], bias)
             logit = logit + x.sum(2) @ output
         return logit
+
+
+def _on_pairs(quadratic: Tensor, linear: Tensor, constant: Tensor) -> Tensor:
+    """Turns [H, m, m], [H, m] and [H] into weights on the distinct pair products of x and 1."""
+    pairs, fields = pairs_by_high(linear.shape[1], linear.device), linear.shape[1]
+    folded = (quadratic + quadratic.mT.triu(1)).flatten(1)
+    return torch.cat([folded[:, pairs.low * fields + pairs.high], linear, constant[:, None]], 1)

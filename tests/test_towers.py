@@ -3,11 +3,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from crossfuse.models import cin
 from crossfuse.models.catalog import CATALOG
 from crossfuse.models.cin import CIN
 from crossfuse.models.cross import CrossTower
 from crossfuse.models.drim import DRIMOptions
+from crossfuse.models.kernels import pairs, quartic
 from crossfuse.models.layers import Dropout
 from crossfuse.models.network import Network, table_width
 from crossfuse.models.options import RowShape
@@ -45,9 +45,12 @@ def test_folded_cin_equals_the_textbooks(shape, widths, seed):
 
 
 @pytest.mark.parametrize("depth", [2, 3, 4, 5])
-def test_folded_cin_across_uneven_tiles(depth, monkeypatch):
-    monkeypatch.setattr(cin, "CPU_TILE_VALUES", 70)
-    assert_fast_equals_plain(CIN(4, [3, 5, 2, 4, 3][:depth]), (11, 4, 3), seed=depth)
+@pytest.mark.parametrize("fields", [1, 4, 12])
+@pytest.mark.parametrize("is_expanded", [False, True])
+def test_both_cin_kernels_across_uneven_tiles(depth, fields, is_expanded, monkeypatch):
+    monkeypatch.setattr(pairs, "CPU_TILE_VALUES", 70)
+    monkeypatch.setattr(quartic, "is_expansion_cheaper", lambda *_: is_expanded)
+    assert_fast_equals_plain(CIN(fields, [3, 5, 2, 4, 3][:depth]), (11, fields, 3), seed=depth)
 
 
 def test_cross_tower_matches_a_case_worked_by_hand():

@@ -1,0 +1,1 @@
+"""Fast forms with hand-written backward passes. Each model keeps its plain form as `reference`."""

@@ -1,0 +1,138 @@
+"""`Σh (first[h] · q) (second[h] · q)` for each column x, where q holds x's distinct pair products.
+
+That is a polynomial of degree four in x. With few fields and many h, it is cheaper to multiply it
+out: it has about n⁴/24 terms, however many h there are. Neither way keeps q for the backward pass.
+"""
+
+from functools import cache
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from crossfuse.models.kernels.pairs import pairs_by_high, pairs_by_low
+
+# More fields in a stair waste more arithmetic, and fewer make its matrix too thin to be fast.
+STAIR_FIELDS = 5
+# What the thin matrices and the second order of pairs cost, against the factors' one product.
+STAIR_HANDICAP = 1.5
+
+
+def quartic(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """From x [n, N] and two of [H, P], on `pairs_by_high`, to [N]."""
+    if is_expansion_cheaper(*x.shape, len(first)):
+        return expanded(x, first, second)
+    return factored(x, first, second)
+
+
+def is_expansion_cheaper(size: int, columns: int, factors: int) -> bool:
+    pairs = size * (size + 1) // 2
+    expansion = STAIR_HANDICAP * sum(stair.terms for stair in _stairs(size)) * columns
+    return expansion + factors * pairs**2 < 2 * factors * pairs * columns
+
+
+def factored(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    return _Factored.apply(x, torch.cat([first, second]))
+
+
+def expanded(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    places, terms = _term_places(len(x), x.device), sum(stair.terms for stair in _stairs(len(x)))
+    return _Expanded.apply(x, first.new_zeros(terms).index_add(0, places, (first.T @ second).flatten()))
+
+
+class _Factored(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, forms: Tensor) -> Tensor:
+        pairs = pairs_by_high(len(x), x.device)
+        tiles = x.split(pairs.tile_columns(), 1)
+        factors = [forms @ pairs.products(tile.contiguous()) for tile in tiles]
+        ctx.save_for_backward(x, forms, *factors)
+        return torch.cat([torch.mul(*both.chunk(2)).sum(0) for both in factors])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        x, forms, *factors = ctx.saved_tensors
+        pairs = pairs_by_high(len(x), x.device)
+        # Each factor's slope is the other one, so the halves of `forms` change places.
+        swapped, slopes = forms.roll(len(forms) // 2, 0), []
+        grad_swapped, width = torch.zeros_like(forms), pairs.tile_columns()
+        for tile, upstream, both in zip(x.split(width, 1), grad.split(width), factors, strict=True):
+            tile, weighted = tile.contiguous(), both * upstream
+            grad_swapped.addmm_(weighted, pairs.products(tile).T)
+            slopes.append(pairs.slopes(swapped.T @ weighted, tile))
+        return torch.cat(slopes, 1), grad_swapped.roll(len(forms) // 2, 0)
+
+
+class _Expanded(torch.autograd.Function):
+    """Each term `x[i]·x[j]·x[k]·x[l]`, with i ≤ j ≤ k ≤ l, is a left pair times a right pair."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, terms: Tensor) -> Tensor:
+        left, right = pairs_by_high(len(x), x.device), pairs_by_low(len(x), x.device)
+        stairs, pieces = _matrices(terms, len(x)), []
+        for tile in x.split(left.tile_columns(), 1):
+            tile = tile.contiguous()
+            products = left.products(tile)
+            weights = torch.empty_like(products)
+            for stair, matrix in stairs:
+                torch.mm(matrix, products[: stair.lefts], out=weights[stair.rights])
+            pieces.append(right.slopes(weights, tile))
+        right_slopes = torch.cat(pieces, 1)
+        ctx.save_for_backward(x, terms, right_slopes)
+        # A quadratic form is half of x times its gradient.
+        return (x * right_slopes).sum(0) / 2
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        x, terms, right_slopes = ctx.saved_tensors
+        left, right = pairs_by_high(len(x), x.device), pairs_by_low(len(x), x.device)
+        grad_terms, width, pieces = torch.zeros_like(terms), left.tile_columns(), []
+        stairs, sums = _matrices(terms, len(x)), _matrices(grad_terms, len(x))
+        for tile, upstream in zip(x.split(width, 1), grad.split(width), strict=True):
+            tile = tile.contiguous()
+            products = left.products(tile)
+            weighted = (tile * upstream).index_select(0, right.low)
+            weighted.mul_(tile.index_select(0, right.high))
+            weights = torch.zeros_like(products)
+            for (stair, matrix), (_, total) in zip(stairs, sums, strict=True):
+                total.addmm_(weighted[stair.rights], products[: stair.lefts].T)
+                weights[: stair.lefts].addmm_(matrix.T, weighted[stair.rights])
+            pieces.append(left.slopes(weights, tile))
+        return torch.cat(pieces, 1).addcmul_(right_slopes, grad), grad_terms
+
+
+class _Stair(NamedTuple):
+    """The right pairs of a few values of k, which meet only the first `lefts` left pairs."""
+
+    rights: slice
+    lefts: int
+
+    @property
+    def terms(self) -> int:
+        return (self.rights.stop - self.rights.start) * self.lefts
+
+
+@cache
+def _stairs(size: int) -> list[_Stair]:
+    starts = [0, *accumulate(range(size, 0, -1))]
+    edges = pairwise([*range(0, size, STAIR_FIELDS), size])
+    return [_Stair(slice(starts[k], starts[end]), end * (end + 1) // 2) for k, end in edges]
+
+
+def _matrices(terms: Tensor, size: int) -> list[tuple[_Stair, Tensor]]:
+    stairs = _stairs(size)
+    runs = terms.split([stair.terms for stair in stairs])
+    return [(stair, run.view(-1, stair.lefts)) for stair, run in zip(stairs, runs, strict=True)]
+
+
+@cache
+def _term_places(size: int, device: torch.device) -> Tensor:
+    """For each two pairs, the place of their product among the stairs' terms: [P·P]."""
+    left, right = pairs_by_high(size, device), pairs_by_low(size, device)
+    fields = torch.stack([left.low, left.high], 1)
+    both = torch.cat(torch.broadcast_tensors(fields[:, None], fields[None]), 2)
+    first, second, third, fourth = both.flatten(0, 1).sort(1).values.unbind(1)
+    widths = [stair.lefts for stair in _stairs(size) for _ in range(len(fields))[stair.rights]]
+    row_starts = torch.tensor([0, *accumulate(widths)], device=device)
+    return row_starts[right.places[third, fourth]] + left.places[first, second]
