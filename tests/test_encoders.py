@@ -1,13 +1,17 @@
 import numpy as np
 import pyarrow as pa
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from samples import click_config, clicks, make_job, write
 
 from crossfuse.pipeline.config import FeatureConfig
 from crossfuse.pipeline.data import fitting
 from crossfuse.pipeline.data.dataset import open_dataset
-from crossfuse.pipeline.data.encoders import NULL_ROW, UNSEEN_ROW
+from crossfuse.pipeline.data.encoders import NULL_ROW, UNSEEN_ROW, BinsEncoder, VocabularyEncoder
 from crossfuse.pipeline.data.fitting import CommonestIds, fit_encoders
+from crossfuse.pipeline.data.ids import id_keys
+from crossfuse.pipeline.data.key_index import KeyIndex
 from crossfuse.pipeline.data.split import count_split
 from crossfuse.pipeline.data.target import Target
 from crossfuse.pipeline.errors import InputError
@@ -117,3 +121,36 @@ def test_stored_encoders_equal_the_fitted_ones(tmp_path):
     raw = clicks(300, seed=5).to_batches()[0]
     stored = Blueprint.read(job.folder.blueprint).encoders.encode(raw)
     assert str(stored.to_pydict()) == str(fitted.encode(raw).to_pydict())
+
+
+@given(st.lists(st.none() | st.text("abé", max_size=9), min_size=1, max_size=40), st.integers(0, 3))
+def test_text_finds_the_same_rows_however_it_is_stored(texts, skipped):
+    known = ["a", "b", "ab", "", "ééééé"]
+    keys = {text: id_keys(pa.array([text, "long" * 3], pa.large_binary()))[0] for text in known}
+    encoder = VocabularyEncoder("x", "id", np.empty(0), np.sort(list(keys.values())))
+    rows = {text: 2 + sorted(keys.values()).index(keys[text]) for text in known} | {None: NULL_ROW}
+    plain = pa.array(texts * 2, pa.string())
+    coded = [plain.dictionary_encode(), plain.dictionary_encode(null_encoding="encode")]
+    for stored in [plain, plain.cast(pa.string_view()), *coded]:
+        expected = [rows.get(text, UNSEEN_ROW) for text in (texts * 2)[skipped:]]
+        assert encoder.lookup(stored[skipped:]).tolist() == expected
+
+
+@given(*2 * [st.lists(st.integers(0, 2**64 - 1) | st.integers(0, 9), max_size=40)])
+def test_the_key_index_equals_a_search(known, others):
+    known, asked = sorted(set(known)), known + others
+    places, is_found = KeyIndex(np.array(known, np.uint64)).find(np.array(asked, np.uint64))
+    assert is_found.tolist() == [key in known for key in asked]
+    assert places[is_found].tolist() == [known.index(key) for key in asked if key in known]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int64", "uint64"])
+def test_whole_numbers_fall_in_the_same_bins_as_floats(dtype):
+    limits = np.iinfo(dtype)
+    tried = [limits.min, -2, -1, 0, 3, 7, 4094, 4095, 4096, 4097, limits.max]
+    values = pa.array([None, *(n for n in tried if limits.min <= n <= limits.max)], dtype)
+    encoder = BinsEncoder(
+        "x", "number", np.empty(0), np.array([-1.0, 3, 4095]), np.array([0.0, 5, 4097])
+    )
+    floats = values.cast(pa.float64(), safe=False)
+    assert encoder.lookup(values).tolist() == encoder.lookup(floats).tolist()

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,7 +12,7 @@ from samples import write
 
 from crossfuse.pipeline.data import parquet_file
 from crossfuse.pipeline.data.dataset import open_dataset
-from crossfuse.pipeline.data.encoders import Encoders, ScaledEncoder
+from crossfuse.pipeline.data.encoders import Encoders, HashEncoder, ScaledEncoder
 from crossfuse.pipeline.data.holdout import ShareHoldout
 from crossfuse.pipeline.data.reader import Reader
 from crossfuse.pipeline.data.split import count_split
@@ -111,3 +112,22 @@ def test_leaving_early_stops_the_prefetch_thread(tmp_path):
     next(batches)
     batches.close()
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("reader")]
+
+
+@pytest.mark.parametrize("dtype", [pa.string(), pa.large_binary(), pa.string_view()])
+@pytest.mark.parametrize("page_bytes", [64, 1 << 20], ids=["overflowed", "whole"])
+def test_a_file_s_dictionaries_give_the_rows_of_its_text(tmp_path, dtype, page_bytes):
+    texts = pa.array([f"id{n % 37}" if n % 5 else None for n in range(3000)]).cast(dtype)
+    columns = {"a.b": texts, "y": ["no", "yes"] * 1500}
+    path = write(
+        tmp_path / "x",
+        columns,
+        row_group_size=1100,
+        dictionary_pagesize_limit=page_bytes,
+        write_batch_size=8,
+    )
+    encoder = HashEncoder("a.b", "id", np.empty(0), 1000)
+    split = count_split(open_dataset(path), Target("y", "yes", "no"))
+    (batch,) = Reader(split, Encoders.of([encoder]), 3000, lanes=1).batches()
+    assert batch.ids.tolist() == encoder.lookup(texts).tolist()
+    assert batch.labels.tolist() == [0, 1] * 1500

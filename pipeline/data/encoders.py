@@ -12,13 +12,15 @@ from numpy.typing import NDArray
 
 from crossfuse.models.options import RowShape
 from crossfuse.pipeline.data.ids import Keys, distinct_ids, id_keys
-from crossfuse.pipeline.data.schema import Role
+from crossfuse.pipeline.data.key_index import KeyIndex
+from crossfuse.pipeline.data.schema import Role, family
 from crossfuse.pipeline.errors import InputError
 
 # Every table starts with these two rows.
 UNSEEN_ROW, NULL_ROW, RESERVED_ROWS = 0, 1, 2
 # In standard deviations. One wild value must not overflow the cross network's polynomial.
 SCALED_LIMIT = 10.0
+LISTED_COUNTS = 4096
 
 Kind = Literal["id", "ids", "number"]
 
@@ -53,11 +55,24 @@ class TableEncoder:
 @dataclass(frozen=True, eq=False)
 class IdEncoder(TableEncoder):
     def lookup(self, values: pa.Array) -> NDArray[np.int32]:
+        if (
+            pa.types.is_dictionary(values.type)
+            and _is_text(values.dictionary)
+            and len(values.dictionary) < len(values)
+        ):
+            rows = pa.array(self._rows_of_text(values.dictionary)).take(values.indices)
+            return rows.fill_null(NULL_ROW).to_numpy()
+        if _is_text(values):
+            # Finding the distinct strings would take longer than hashing them all.
+            return self._rows_of_text(values)
         ids, places = distinct_ids(self.column, values)
-        rows = self.rows_of(id_keys(ids)).astype(np.int32)
+        return self._rows_of_text(ids).take(places)
+
+    def _rows_of_text(self, ids: pa.Array) -> NDArray[np.int32]:
+        rows = self.rows_of(id_keys(ids.cast(pa.large_binary()))).astype(np.int32)
         if ids.null_count:
-            rows[ids.is_null().to_numpy(zero_copy_only=False)] = NULL_ROW
-        return rows[places]
+            np.putmask(rows, ids.is_null().to_numpy(zero_copy_only=False), NULL_ROW)
+        return rows
 
     def rows_of(self, keys: Keys) -> NDArray[np.int64]:
         raise NotImplementedError
@@ -74,8 +89,12 @@ class VocabularyEncoder(IdEncoder):
         return RESERVED_ROWS + len(self.keys)
 
     def rows_of(self, keys: Keys) -> NDArray[np.int64]:
-        places, known = _find(self.keys, keys)
+        places, known = self._index.find(keys)
         return np.where(known, RESERVED_ROWS + places, UNSEEN_ROW)
+
+    @cached_property
+    def _index(self) -> KeyIndex:
+        return KeyIndex(self.keys)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +106,9 @@ class HashEncoder(IdEncoder):
         return self.size
 
     def rows_of(self, keys: Keys) -> NDArray[np.int64]:
-        return RESERVED_ROWS + (keys % np.uint64(self.size - RESERVED_ROWS)).astype(np.int64)
+        # numpy vectorises division by one number, but not the remainder.
+        size = np.uint64(self.size - RESERVED_ROWS)
+        return RESERVED_ROWS + (keys - keys // size * size).view(np.int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +137,25 @@ class BinsEncoder(TableEncoder):
         return RESERVED_ROWS + len(self.common) + len(self.edges) + 1
 
     def lookup(self, values: pa.Array) -> NDArray[np.int32]:
-        numbers = comparable(as_floats(self.column, values))
+        if not pa.types.is_integer(values.type):
+            return self._search(as_floats(self.column, values))
+        # Most whole numbers are small counts, whose rows are in a list.
+        counts = values.cast(pa.int64(), safe=False).fill_null(-1).to_numpy()
+        rows = self._rows_of_counts.take(counts + 1, mode="clip")
+        others = np.flatnonzero(
+            (counts.view(np.uint64) >= LISTED_COUNTS)
+            & values.is_valid().to_numpy(zero_copy_only=False)
+        )
+        if len(others):
+            rows[others] = self._search(as_floats(self.column, values.take(others)))
+        return rows
+
+    @cached_property
+    def _rows_of_counts(self) -> NDArray[np.int32]:
+        return self._search(np.append(np.nan, np.arange(LISTED_COUNTS)))
+
+    def _search(self, numbers: NDArray[np.float64]) -> NDArray[np.int32]:
+        numbers = comparable(numbers)
         places, is_common = _find(self.common, numbers)
         bins = len(self.common) + np.searchsorted(self.edges, numbers, side="right")
         rows = RESERVED_ROWS + np.where(is_common, places, bins)
@@ -210,6 +249,10 @@ def comparable(numbers: NDArray[np.float64]) -> NDArray[np.float64]:
 
 def signed_log(numbers: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.sign(numbers) * np.log1p(np.abs(numbers))
+
+
+def _is_text(values: pa.Array) -> bool:
+    return not pa.types.is_dictionary(values.type) and family(values.type) == "text"
 
 
 def _find(known: np.ndarray, values: np.ndarray) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:

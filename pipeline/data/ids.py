@@ -76,6 +76,9 @@ def id_keys(ids: pa.Array) -> Keys:
     padded = np.concatenate([np.frombuffer(data_buffer or b"", np.uint8), np.zeros(8, np.uint8)])
     word_at_byte: Keys = np.ndarray(len(padded) - 7, "<u8", padded, strides=(1,))
 
+    if lengths.max() <= 8:
+        words = word_at_byte[offsets[:-1]] & _BYTE_MASKS.take(lengths)
+        return mix(mix(words + _GOLDEN) + lengths.view(np.uint64))
     word_counts = np.maximum((lengths + 7) >> 3, 1)
     first_words = np.cumsum(word_counts) - word_counts
     owner = np.repeat(np.arange(len(ids)), word_counts)
@@ -88,9 +91,12 @@ def id_keys(ids: pa.Array) -> Keys:
 
 def mix(x: Keys) -> Keys:
     """SplitMix64's finaliser: a bijection in which every input bit affects every output bit."""
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
+    x = x ^ (x >> np.uint64(30))
+    x *= np.uint64(0xBF58476D1CE4E5B9)
+    x ^= x >> np.uint64(27)
+    x *= np.uint64(0x94D049BB133111EB)
+    x ^= x >> np.uint64(31)
+    return x
 
 
 def row_lottery(identity: str, first_row: int, rows: int) -> NDArray[np.float64]:

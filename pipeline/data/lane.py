@@ -104,7 +104,9 @@ class Lane:
     def _read_piece(self, piece: _Piece) -> Iterator[pa.RecordBatch]:
         target, position = self._split.target, 0
         # Parquet can't seek within a row group: rows before the piece are decoded and dropped.
-        for chunk in self._split.read(piece.part, list(self._encoders.roles)):
+        for chunk in self._split.read(
+            piece.part, list(self._encoders.roles), keep_dictionaries=True
+        ):
             start, stop = max(piece.start - position, 0), piece.stop - position
             position += len(chunk)
             if start < len(chunk):

@@ -18,6 +18,7 @@ READ_BUFFER_BYTES = 1 << 16
 # Each read from a bucket is a request. A row group up to this size is fetched in a few.
 REMOTE_GROUP_BYTES = 64 << 20
 REMOTE_BUFFER_BYTES = 1 << 20
+SMALL_DICTIONARY_BYTES = 1 << 15
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -39,14 +40,22 @@ class DataFile:
         *folders, name = self.path.split("/")
         return "/".join([*(folder for folder in folders if "=" in folder), name])
 
-    def read(self, group: int, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        """Streams a row group, holding about a page of each column however large the group is."""
+    def read(
+        self, group: int, columns: Sequence[str], keep_dictionaries: bool = False
+    ) -> Iterator[pa.RecordBatch]:
+        """Streams a row group, holding about a page of each column however large the group is.
+
+        With `keep_dictionaries`, text that is stored with a small dictionary comes with it.
+        """
         stored = [name for name in dict.fromkeys(columns) if name not in self.partitions]
         with _open(self.path) as source:
             metadata, remote = _metadata(self), is_remote(self.path)
             reader = pq.ParquetFile(
                 source,
                 metadata=metadata,
+                read_dictionary=_small_dictionaries(metadata.row_group(group), stored)
+                if keep_dictionaries
+                else None,
                 buffer_size=REMOTE_BUFFER_BYTES if remote else READ_BUFFER_BYTES,
                 pre_buffer=remote
                 and metadata.row_group(group).total_byte_size < REMOTE_GROUP_BYTES,
@@ -93,6 +102,18 @@ def read_footer(path: str) -> DataFile:
             tuple(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)),
             _digest(source, metadata),
         )
+
+
+def _small_dictionaries(group: pq.RowGroupMetaData, columns: Sequence[str]) -> list[str]:
+    """Arrow builds a dictionary anew for each chunk, so a large one costs more than it saves."""
+    return [
+        chunk.path_in_schema
+        for chunk in map(group.column, range(group.num_columns))
+        if chunk.path_in_schema in columns
+        and chunk.physical_type == "BYTE_ARRAY"
+        and chunk.has_dictionary_page
+        and 0 < chunk.data_page_offset - chunk.dictionary_page_offset <= SMALL_DICTIONARY_BYTES
+    ]
 
 
 @lru_cache(maxsize=64)

@@ -54,11 +54,13 @@ class Split:
     def rows(self) -> int:
         return sum(part.rows for parts in self.strata for part in parts)
 
-    def read(self, part: Part, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    def read(
+        self, part: Part, columns: Sequence[str], keep_dictionaries: bool = False
+    ) -> Iterator[pa.RecordBatch]:
         """The part's raw rows, with the given columns and the target's."""
         needed = [*columns, *self.target.roles, *(self.holdout.columns if self.holdout else ())]
         first_row = sum(part.file.group_rows[: part.group])
-        for chunk in part.file.read(part.group, needed):
+        for chunk in part.file.read(part.group, needed, keep_dictionaries):
             keep = np.ones(len(chunk), bool)
             if self.holdout is not None:
                 keep &= self.holdout.holds(part.file, first_row, chunk) == self.held_out

@@ -9,8 +9,8 @@ from crossfuse.pipeline.data.encoders import Encoders
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.serve.blocks import stored_width
 
-# A worker keeps each known id's key, its frequency and its share of the L2 penalty.
-VOCABULARY_BYTES_PER_ID = 16
+# A worker keeps each known id's key, its frequency, its share of the L2 penalty and an index.
+VOCABULARY_BYTES_PER_ID = 20
 
 
 @dataclass(frozen=True)
