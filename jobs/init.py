@@ -91,7 +91,7 @@ def _config_text(
         *(_feature_line(profile) for profile in profiles),
         "",
         "model:",
-        "  type: dcn  # or drim",
+        "  type: dcn  # or drim, or xdeepfm",
         "  embedding_dim: 16",
         "",
         "train:",

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 
 from crossfuse.models.cross import CrossTower
-from crossfuse.models.layers import mlp
+from crossfuse.models.layers import joined, mlp
 from crossfuse.models.options import ModelOptions, RowShape
 
 
@@ -35,5 +34,5 @@ class DCN(nn.Module):
         self.deep_output = nn.Linear(options.hidden_layers[-1], 1)
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        x0 = torch.cat([embeddings.flatten(1), numbers.flatten(1)], dim=1)
+        x0 = joined(embeddings.flatten(1), numbers.flatten(1))
         return self.cross(x0) + self.deep_output(self.deep(x0)).squeeze(1)

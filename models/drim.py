@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 
 from crossfuse.models.cin import CIN
-from crossfuse.models.layers import NumberVectors
+from crossfuse.models.layers import NumberVectors, joined
 from crossfuse.models.options import ModelOptions, RowShape, require_widths
 from crossfuse.models.residual import CELLS, UnitForm, residual_stack
 
@@ -48,5 +47,5 @@ class DRIM(nn.Module):
         self.implicit_output = nn.Linear(options.hidden_layers[-1], 1)
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        x0 = torch.cat([embeddings, self.number_vectors(numbers)], dim=1)
+        x0 = joined(embeddings, self.number_vectors(numbers))
         return self.explicit(x0) + self.implicit_output(self.implicit(x0.flatten(1))).squeeze(1)

@@ -25,7 +25,7 @@ def convolution(inputs: int, outputs: int, size: int, batch_norm: bool) -> nn.Mo
 def mlp(inputs: int, widths: Sequence[int], batch_norm: bool, dropout: float) -> nn.Sequential:
     layers: list[nn.Module] = []
     for before, after in pairwise([inputs, *widths]):
-        layers += [dense(before, after, batch_norm), nn.ReLU(), Dropout(dropout)]
+        layers += [dense(before, after, batch_norm), nn.ReLU(inplace=True), Dropout(dropout)]
     return nn.Sequential(*layers)
 
 
@@ -38,6 +38,11 @@ class Dropout(nn.Dropout):
         words = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_()
         bits = words.view(torch.int16)[: x.numel()].view(x.shape) & 0x7FFF
         return x * (bits >= round(self.p * 0x8000)).to(x.dtype).div_(1 - self.p)
+
+
+def joined(first: Tensor, second: Tensor) -> Tensor:
+    """Side by side along dimension 1. Often `second` is empty, and then nothing is copied."""
+    return torch.cat([first, second], dim=1) if second.shape[1] else first
 
 
 class NumberVectors(nn.Module):

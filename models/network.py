@@ -35,8 +35,8 @@ class Network(nn.Module):
         return {name: values for name, values in self.named_parameters() if values.numel()}
 
     def forward(self, sums: Tensor, lengths: Tensor, numbers: Tensor) -> Tensor:
-        fields = sums / lengths[..., None]
-        logits = self.prior + self.towers(fields[..., : self.embedding_dim], numbers)
+        embeddings, linear = sums.split([self.embedding_dim, sums.shape[2] - self.embedding_dim], 2)
+        logits = self.prior + self.towers(embeddings / lengths[..., None], numbers)
         if self.number_weights is None:
             return logits
-        return logits + fields[..., -1].sum(1) + numbers.flatten(1) @ self.number_weights
+        return logits + (linear[..., 0] / lengths).sum(1) + numbers.flatten(1) @ self.number_weights

@@ -50,7 +50,10 @@ def test_folded_cin_equals_the_textbooks(shape, widths, seed):
 def test_both_cin_kernels_across_uneven_tiles(depth, fields, is_expanded, monkeypatch):
     monkeypatch.setattr(pairs, "CPU_TILE_VALUES", 70)
     monkeypatch.setattr(quartic, "is_expansion_cheaper", lambda *_: is_expanded)
-    assert_fast_equals_plain(CIN(fields, [3, 5, 2, 4, 3][:depth]), (11, fields, 3), seed=depth)
+    tower = CIN(fields, [3, 5, 2, 4, 3][:depth])
+    with torch.inference_mode():
+        assert tower(torch.ones(0, fields, 3)).shape == (0,)
+    assert_fast_equals_plain(tower, (11, fields, 3), seed=depth)
 
 
 def test_cross_tower_matches_a_case_worked_by_hand():

@@ -32,13 +32,16 @@ class Pairs:
         return max(values // len(self.low) // 16, 1) * 16
 
 
+# Autograd would refuse the cached tensors if scoring had made them.
 @cache
+@torch.inference_mode(False)
 def pairs_by_high(size: int, device: torch.device) -> Pairs:
     high, low = torch.tril_indices(size, size, device=device)
     return _numbered(low, high, size)
 
 
 @cache
+@torch.inference_mode(False)
 def pairs_by_low(size: int, device: torch.device) -> Pairs:
     low, high = torch.triu_indices(size, size, device=device)
     return _numbered(low, high, size)

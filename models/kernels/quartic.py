@@ -21,7 +21,7 @@ STAIR_HANDICAP = 1.5
 
 def quartic(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
     """From x [n, N] and two of [H, P], on `pairs_by_high`, to [N]."""
-    if is_expansion_cheaper(*x.shape, len(first)):
+    if is_expansion_cheaper(len(x), x.shape[1], len(first)):
         return expanded(x, first, second)
     return factored(x, first, second)
 
@@ -38,7 +38,9 @@ def factored(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
 
 def expanded(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
     places, terms = _term_places(len(x), x.device), sum(stair.terms for stair in _stairs(len(x)))
-    return _Expanded.apply(x, first.new_zeros(terms).index_add(0, places, (first.T @ second).flatten()))
+    return _Expanded.apply(
+        x, first.new_zeros(terms).index_add(0, places, (first.T @ second).flatten())
+    )
 
 
 class _Factored(torch.autograd.Function):
@@ -127,6 +129,7 @@ def _matrices(terms: Tensor, size: int) -> list[tuple[_Stair, Tensor]]:
 
 
 @cache
+@torch.inference_mode(False)
 def _term_places(size: int, device: torch.device) -> Tensor:
     """For each two pairs, the place of their product among the stairs' terms: [P·P]."""
     left, right = pairs_by_high(size, device), pairs_by_low(size, device)

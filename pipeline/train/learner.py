@@ -1,7 +1,8 @@
 """One worker's model and optimizers: a training step, an evaluation, and their state."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,12 +18,16 @@ from crossfuse.pipeline.train.events import Evaluation
 from crossfuse.pipeline.train.job import Job
 from crossfuse.pipeline.train.machine import group_hardware
 from crossfuse.pipeline.train.penalty import TablePenalty
+from crossfuse.pipeline.train.process import keep_freed_memory
 from crossfuse.pipeline.train.pulse import PULSE
 from crossfuse.pipeline.train.sharded_tables import ShardedTables
 from crossfuse.pipeline.train.sharding import EPSILON
 from crossfuse.pipeline.train.tables import describe_tables, fitted_rows
 
-_TOWER_OPTIMIZERS = {"adam": torch.optim.Adam, "adagrad": torch.optim.Adagrad}
+_TOWER_OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "adam": partial(torch.optim.Adam, fused=True),
+    "adagrad": torch.optim.Adagrad,
+}
 
 
 class Learner:
@@ -33,6 +38,8 @@ class Learner:
         if device.type == "cuda":
             # Convolutions would use TF32, and score unlike the exported model.
             torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
+        else:
+            keep_freed_memory()
         self.hardware = group_hardware(device)
         tables = describe_tables(job.config, fitted_rows(blueprint.encoders))
         self.tables = ShardedTables(tables, config, job.batch_size, self.hardware, device)
@@ -66,14 +73,20 @@ class Learner:
         table_rate = self._config.table_learning_rate * rate_factor
         self.tables.set_rate(table_rate)
         batch = batch.to(self.device)
-        logits, sums = self._forward(batch)
+        looked_up = self.tables.look_up(batch, table_width(self._options))
+        sums = looked_up.detach().requires_grad_()
+        logits = self.network(sums, batch.bag_sizes, batch.numbers)
         loss = F.binary_cross_entropy_with_logits(
             logits + self._sampling_shift, batch.labels, batch.weights, reduction="sum"
         )
-        penalty = self._penalty(batch, sums[..., : self._options.embedding_dim])
 
         # TorchRec averages gradients over the workers, and these are parts of a sum.
-        ((loss / self._batch_weight + penalty) * self.hardware.workers).backward()
+        workers, width = self.hardware.workers, self._options.embedding_dim
+        (loss * (workers / self._batch_weight)).backward()
+        if looked_up.requires_grad and sums.grad is not None:
+            decays = self._penalty.decays(batch)[..., None]
+            sums.grad[..., :width].addcmul_(decays, sums.detach()[..., :width], value=workers)
+            looked_up.backward(sums.grad)
         self.tables.update_copies(table_rate, number)
         self._update_towers(self._config.learning_rate * rate_factor)
         return torch.stack([loss.detach(), batch.weights.sum(), loss.new_full((), batch.rows)])
@@ -85,10 +98,6 @@ class Learner:
             generator = torch.cuda.default_generators[self.device.index]
         seeds = np.random.SeedSequence([self._config.seed, dist.get_rank(), step])
         generator.manual_seed(int(seeds.generate_state(1)[0]))
-
-    def _forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        sums = self.tables.look_up(batch, table_width(self._options))
-        return self.network(sums, batch.bag_sizes, batch.numbers), sums
 
     def _update_towers(self, rate: float) -> None:
         if self.hardware.workers > 1:
@@ -103,7 +112,9 @@ class Learner:
     @torch.no_grad()
     def logits(self, batch: Batch) -> Tensor:
         self.network.eval()
-        logits, _ = self._forward(batch.to(self.device))
+        batch = batch.to(self.device)
+        sums = self.tables.look_up(batch, table_width(self._options))
+        logits = self.network(sums, batch.bag_sizes, batch.numbers)
         self.network.train()
         return logits.cpu()
 

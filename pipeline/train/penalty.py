@@ -1,4 +1,4 @@
-"""L2 on the tables, as a term of the loss. Fused weight decay does nothing on a CPU."""
+"""L2 on the tables, added to their gradient. Fused weight decay does nothing on a CPU."""
 
 import numpy as np
 import torch
@@ -22,20 +22,23 @@ class TablePenalty:
         frequencies = [encoder.frequencies for encoder in encoders.tables]
         expected = np.concatenate([np.empty(0, np.float32), *frequencies]) * batch_size
         expected = expected.clip(min=1e-12)
-        self._shares = torch.from_numpy(strength / 2 * -np.expm1(-expected) / expected).to(device)
+        self._shares = torch.from_numpy(strength * -np.expm1(-expected) / expected).to(device)
         sizes = torch.tensor([len(f) for f in frequencies], dtype=torch.long, device=device)
         self._sizes = sizes[encoders.table_of_field]
         self._starts = (sizes.cumsum(0) - sizes)[encoders.table_of_field]
 
-    def __call__(self, batch: Batch, embedding_sums: Tensor) -> Tensor:
-        """`embedding_sums` is [rows, fields, D].
+    def decays(self, batch: Batch) -> Tensor:
+        """[rows, fields]: the penalty's gradient is this times the field's summed embeddings.
 
         A list's rows arrive summed. The sum's squared norm stands in for the sum of theirs, which
         it equals on average when they are uncorrelated.
         """
-        bags = torch.repeat_interleave(batch.lengths.flatten().long(), output_size=len(batch.ids))
-        fields = bags // batch.lengths.shape[1]
-        shares = self._shares[self._starts[fields] + batch.ids % self._sizes[fields]]
-        by_bag = shares.new_zeros(batch.lengths.numel()).index_add_(0, bags, shares)
-        mean_shares = by_bag.view_as(batch.lengths)[:, : batch.rows].T / batch.bag_sizes
-        return (mean_shares * embedding_sums.square().sum(2)).sum()
+        fields, lengths = len(batch.lengths), batch.lengths.flatten()
+        if len(batch.ids) == fields * batch.rows:
+            ids = batch.ids.view(fields, batch.rows)
+            return self._shares[self._starts[:, None] + ids % self._sizes[:, None]].T
+        bags = torch.repeat_interleave(lengths.long(), output_size=len(batch.ids))
+        owners = bags // batch.lengths.shape[1]
+        shares = self._shares[self._starts[owners] + batch.ids % self._sizes[owners]]
+        by_bag = shares.new_zeros(len(lengths)).index_add_(0, bags, shares)
+        return by_bag.view_as(batch.lengths)[:, : batch.rows].T / batch.bag_sizes

@@ -1,5 +1,6 @@
 """Settings for the interpreter and the scheduler. It is imported early, so it must stay light."""
 
+import ctypes
 import gc
 import os
 from contextlib import suppress
@@ -14,6 +15,13 @@ COLLECTIVE_TIMEOUT = timedelta(hours=24)
 def collect_garbage_rarely() -> None:
     """At Python's default threshold, the collector takes a quarter of the time to import torch."""
     gc.set_threshold(100_000)
+
+
+def keep_freed_memory() -> None:
+    """glibc would hand a step's activations back to the kernel, and fault them in again."""
+    trim_threshold, mmap_threshold = -1, -3
+    ctypes.CDLL(None).mallopt(trim_threshold, 512 << 20)
+    ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 
 
 def stop_preempting() -> None:

@@ -78,8 +78,11 @@ class ShardedTables:
         if not self._fields:
             return batch.numbers.new_zeros(batch.rows, 0, width)
         bags = KeyedJaggedTensor(self._fields, batch.ids, lengths=batch.lengths.flatten())
-        pooled = self._collection(bags).to_dict()
-        return torch.stack([pooled[field] for field in self._fields], 1)[: batch.rows, :, :width]
+        pooled = self._collection(bags).wait()
+        sums = pooled.values().unflatten(1, (len(self._fields), -1))
+        if (keys := pooled.keys()) != self._fields:
+            sums = sums[:, [keys.index(field) for field in self._fields]]
+        return sums[: batch.rows, :, :width]
 
     def set_rate(self, rate: float) -> None:
         """The fused kernels read it at the lookup, and update their rows in the backward pass."""
