@@ -11,10 +11,12 @@ from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
 
 from crossfuse.jobs.summaries import counted, figure
-from crossfuse.pipeline.train.events import EpochEnded, Event, Progress, Started
+from crossfuse.pipeline.train.events import TIME_USES, EpochEnded, Event, Outcome, Progress, Started
 from crossfuse.pipeline.train.job import Job
 
 LINE_SECONDS = 10.0
+# The reader is the bottleneck if the steps wait this share of their time, and this long.
+STARVED_SHARE, STARVED_SECONDS = 0.2, 30.0
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +62,8 @@ class TrainingDisplay:
                     + " (best)"
                     * event.is_best
                 )
+            case Outcome():
+                show_time(event)
 
     def _show_start(self, event: Started) -> None:
         hosts = f" on {event.hosts} hosts" * (event.hosts > 1)
@@ -94,3 +98,18 @@ class TrainingDisplay:
         if self._bar.disable and time.monotonic() - self._last_line >= LINE_SECONDS:
             self._last_line = time.monotonic()
             log.info(f"{title}, step {done:,}/{self._steps:,}: {status}")
+
+
+def show_time(outcome: Outcome) -> None:
+    names = ("waiting for data", "steps", "evaluation", "checkpoints")
+    seconds = [getattr(outcome, use) for use in TIME_USES]
+    shares = (
+        f"{name} {part / sum(seconds):.0%}" for name, part in zip(names, seconds, strict=True)
+    )
+    log.info(f"Time: {sum(seconds):,.0f} s, of which {', '.join(shares)}")
+    training = outcome.data_seconds + outcome.step_seconds
+    if outcome.data_seconds > max(STARVED_SHARE * training, STARVED_SECONDS):
+        log.warning(
+            "The reader is the bottleneck. Each worker has one, so add workers, keep the data "
+            "nearer to them, or drop the columns that you don't need."
+        )

@@ -31,6 +31,7 @@ from crossfuse.pipeline.tracking.store import (
     run_link,
 )
 from crossfuse.pipeline.train.events import (
+    TIME_USES,
     EpochEnded,
     Event,
     Incident,
@@ -55,7 +56,7 @@ _TOTALS = (
     "best_epoch",
     "rows_trained",
     "rows_per_second",
-    "checkpoint_seconds",
+    *TIME_USES,
     "peak_memory_mb",
 )
 

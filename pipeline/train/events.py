@@ -6,6 +6,8 @@ from crossfuse.pipeline.metrics import Curve
 from crossfuse.pipeline.train.tables import Placement
 
 Metrics = dict[str, float | None]
+# An outcome's fields that together make up the time from the first step to the end.
+TIME_USES = ("data_seconds", "step_seconds", "evaluation_seconds", "checkpoint_seconds")
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,9 @@ class Outcome:
     steps: int
     rows_trained: int
     rows_per_second: float
+    data_seconds: float
+    step_seconds: float
+    evaluation_seconds: float
     checkpoint_seconds: float
     peak_memory_mb: float
     evaluations: dict[str, Evaluation]

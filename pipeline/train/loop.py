@@ -15,7 +15,14 @@ from crossfuse.pipeline.data.split import Split
 from crossfuse.pipeline.errors import DivergedError
 from crossfuse.pipeline.serve.blueprint import Blueprint
 from crossfuse.pipeline.train.checkpointer import Checkpointer
-from crossfuse.pipeline.train.events import EpochEnded, Event, Outcome, Progress, Started
+from crossfuse.pipeline.train.events import (
+    EpochEnded,
+    Evaluation,
+    Event,
+    Outcome,
+    Progress,
+    Started,
+)
 from crossfuse.pipeline.train.job import Job
 from crossfuse.pipeline.train.learner import Learner
 from crossfuse.pipeline.train.machine import peak_memory_mb
@@ -44,7 +51,7 @@ def run_training(job: Job, device: torch.device, report: Report) -> Learner:
 
         while not schedule.finished:
             _train_epoch(learner, reader, schedule, state, checkpointer, report)
-            valid = learner.evaluate(evaluation_reader(job.valid, blueprint.encoders).batches())
+            valid = _evaluate(learner, job.valid, blueprint.encoders, state)
             _require_finite("validation", valid.metrics["logloss"], state.step)
             if is_best := schedule.end_epoch(valid.metrics):
                 state.best_valid = valid
@@ -59,8 +66,7 @@ def run_training(job: Job, device: torch.device, report: Report) -> Learner:
     assert state.best_valid is not None and state.best_checkpoint is not None
     evaluations = {"valid": state.best_valid}
     if job.test is not None:
-        test = evaluation_reader(job.test, blueprint.encoders)
-        evaluations["test"] = learner.evaluate(test.batches())
+        evaluations["test"] = _evaluate(learner, job.test, blueprint.encoders, state)
     outcome = Outcome(
         state.standing.epochs_done,
         state.standing.best_epoch,
@@ -68,6 +74,9 @@ def run_training(job: Job, device: torch.device, report: Report) -> Learner:
         state.step,
         state.total.rows,
         state.total.rows_per_second,
+        state.total.waited,
+        state.total.seconds - state.total.waited,
+        state.evaluation_seconds,
         state.checkpoint_seconds,
         peak_memory_mb(device),
         evaluations,
@@ -89,6 +98,7 @@ def _train_epoch(
     epoch, steps = state.standing.epochs_done, schedule.steps_per_epoch
     report_steps = LOOK_STEPS * math.ceil(steps / LOOK_STEPS / REPORTS_PER_EPOCH)
     recent, since = torch.zeros(3, dtype=torch.float64, device=learner.device), time.perf_counter()
+    waited = PULSE.waited
     for batch in PULSE.reading(reader.batches(epoch, state.step - epoch * steps)):
         factor = schedule.rate_factor(state.step)
         state.step = step = state.step + 1
@@ -97,12 +107,13 @@ def _train_epoch(
         is_reported = step == 1 or is_last or step % report_steps == 0
         if not (is_reported or step % LOOK_STEPS == 0 or checkpointer.is_numbered(step)):
             continue
-        dist.all_reduce(recent)
-        loss, weight, rows = recent.tolist()
+        totals = torch.cat([recent, recent.new_tensor([PULSE.waited - waited])])
+        dist.all_reduce(totals)
+        loss, weight, rows, all_waited = totals.tolist()
         _require_finite("training", loss, step)
         now = time.perf_counter()
-        state.unreported += Sums(loss, weight, int(rows), now - since)
-        recent, since = torch.zeros_like(recent), now
+        state.unreported += Sums(loss, weight, int(rows), now - since, all_waited / reader.workers)
+        recent, since, waited = torch.zeros_like(recent), now, PULSE.waited
         if is_reported:
             sums, rate = state.unreported, factor * schedule.config.learning_rate
             state.history.append(Progress(step, sums.mean_loss, sums.rows_per_second, rate))
@@ -111,6 +122,16 @@ def _train_epoch(
         # The epoch's last step is saved after its evaluation.
         if not is_last and checkpointer.is_due(step):
             checkpointer.save(state)
+            since = time.perf_counter()
+
+
+def _evaluate(
+    learner: Learner, split: Split, encoders: Encoders, state: TrainingState
+) -> Evaluation:
+    start = time.perf_counter()
+    evaluation = learner.evaluate(evaluation_reader(split, encoders).batches())
+    state.evaluation_seconds += time.perf_counter() - start
+    return evaluation
 
 
 def _started(learner: Learner, schedule: Schedule, state: TrainingState) -> Started:

@@ -1,5 +1,6 @@
 """This worker's signs of life, from which the driver tells who is stuck and who is waiting."""
 
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -10,6 +11,7 @@ Item = TypeVar("Item")
 class Pulse:
     def __init__(self) -> None:
         self.beats = 0
+        self.waited = 0.0
         self.chores: list[str] = []
 
     def beat(self) -> None:
@@ -28,8 +30,10 @@ class Pulse:
     def reading(self, batches: Iterable[Item]) -> Iterator[Item]:
         remaining = iter(batches)
         while True:
+            start = time.perf_counter()
             with self.chore("reading data"):
                 batch = next(remaining, None)
+            self.waited += time.perf_counter() - start
             if batch is None:
                 return
             yield batch

@@ -8,12 +8,13 @@ from crossfuse.pipeline.train.schedule import Standing
 
 @dataclass(frozen=True)
 class Sums:
-    """Over some steps, and all of the workers."""
+    """Over some steps, and all of the workers. Of `seconds`, each `waited` so long for data."""
 
     loss: float = 0.0
     weight: float = 0.0
     rows: int = 0
     seconds: float = 0.0
+    waited: float = 0.0
 
     def __add__(self, other: "Sums") -> "Sums":
         return Sums(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
@@ -36,6 +37,7 @@ class TrainingState:
     unreported: Sums = Sums()
     epoch: Sums = Sums()
     total: Sums = Sums()
+    evaluation_seconds: float = 0.0
     checkpoint_seconds: float = 0.0
     best_checkpoint: str | None = None
     former_best_checkpoint: str | None = None
