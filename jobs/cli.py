@@ -261,6 +261,36 @@ def predict(
 
 
 @app.command()
+def bench(
+    suites: Annotated[
+        list[str] | None,
+        Argument(metavar="SUITE", help="towers, step, reader or job. Default: all."),
+    ] = None,
+    repeats: Annotated[int, Option(help="Laps for each contender.")] = 3,
+    batch_size: Annotated[int, Option(help="Rows in a step.")] = 4096,
+    device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",
+    peers: Annotated[
+        str | None, Option(metavar="PYTHON", help="Of an environment with the peers installed.")
+    ] = None,
+    fuxictr: Annotated[str | None, Option(metavar="DIR", help="A checkout of FuxiCTR.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Measure this machine's training speed, beside plain forms and peers."""
+    _run(
+        lambda: crossfuse.bench(
+            suites or (),
+            repeats=repeats,
+            batch_size=batch_size,
+            device=device,
+            peers=peers,
+            fuxictr=fuxictr,
+        ),
+        summaries.of_bench,
+        as_json,
+    )
+
+
+@app.command()
 def ui(port: Annotated[int, Option(min=1, max=65535, help="On 127.0.0.1.")] = 5000) -> None:
     """Serve the MLflow UI for the local runs."""
     crossfuse.ui(port)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from crossfuse.pipeline.tracking.store import is_embedded
 
 if TYPE_CHECKING:
+    from crossfuse.jobs.bench import BenchResult
     from crossfuse.jobs.champion import Aliases, StatusResult
     from crossfuse.jobs.demo import DemoResult
     from crossfuse.jobs.demo_nightly import NightlyDemoResult
@@ -149,6 +150,20 @@ def of_evaluate(result: "EvaluateResult") -> str:
 
 def of_predict(result: "PredictResult") -> str:
     return f"Wrote {counted(result.rows, 'score')} to {result.output}."
+
+
+def of_bench(result: "BenchResult") -> str:
+    rows = [["work", "contender", "rows/s", "spread", "speed-up", "peak memory", "floor"]]
+    for found in result.measurements:
+        speed = [f"{found.rows_per_second:,.0f}", f"{found.spread:.0%}", f"{found.speedup:.2f}×"]
+        floor = f"{found.floor_share:.0%}" if found.floor_share else ""
+        rows.append(
+            [found.work, found.contender, *speed, _size(int(found.peak_memory_mb * 1e6)), floor]
+        )
+    return (
+        f"{result.device}, {counted(result.threads, 'thread')}, batches of {result.batch_size:,}, "
+        f"{result.gflops:,.0f} GFLOP/s in float32 matrix products\n\n{_table(rows)}"
+    )
 
 
 def of_doctor(result: "Diagnosis") -> str:

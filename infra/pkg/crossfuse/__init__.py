@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from crossfuse.jobs.bench import bench
     from crossfuse.jobs.champion import promote, rollback, status
     from crossfuse.jobs.demo import demo
     from crossfuse.jobs.demo_nightly import demo_nightly
@@ -26,6 +27,7 @@ __version__ = "0.1.0"
 __all__ = [
     "InputError",
     "RunError",
+    "bench",
     "demo",
     "demo_nightly",
     "doctor",

@@ -1,0 +1,1 @@
+"""What `crossfuse bench` measures, and how."""

@@ -1,0 +1,79 @@
+"""A contender's process: it runs a lap for each line that it reads, and answers in JSON.
+
+Peers run this too, in an environment that has torch and none of our other requirements.
+"""
+
+import json
+import os
+import re
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from crossfuse.pipeline.bench.setting import Setting
+
+LAP_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Work:
+    """`run` handles some rows, and says how many. `clock` is what it is timed by."""
+
+    run: Callable[[], int]
+    clock: Callable[[], float] = time.perf_counter
+
+
+def main() -> None:
+    # Whatever a library prints goes to the log, and not into the answers.
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    module, function, arguments, fields = json.loads(sys.argv[1])
+    setting = Setting(**fields)
+    torch.set_num_threads(setting.threads)
+    torch.manual_seed(0)
+    work = getattr(import_module(f"crossfuse.pipeline.bench.{module}"), function)(
+        setting, *arguments
+    )
+    print(json.dumps(_warm_up(work)), file=answers)
+    for _ in sys.stdin:
+        print(json.dumps(_lap(work, setting.device)), file=answers)
+
+
+def _warm_up(work: Work) -> float:
+    """Gives the matrix products' operations for each row."""
+
+    def in_place_product(_: Any, left: torch.Size, right: torch.Size, **__: Any) -> int:
+        return 2 * left.numel() * right[1]
+
+    counted = {torch.ops.aten.addmm_: in_place_product}
+    with FlopCounterMode(display=False, custom_mapping=counted) as counter:
+        rows = work.run()
+    return counter.get_total_flops() / rows
+
+
+def _lap(work: Work, device: str) -> tuple[float, int]:
+    """Rows a second, and the most bytes in use."""
+    rows, start = 0, work.clock()
+    while work.clock() - start < LAP_SECONDS:
+        rows += work.run()
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return rows / (work.clock() - start), _peak_bytes(device)
+
+
+def _peak_bytes(device: str) -> int:
+    if device == "cuda":
+        return torch.cuda.max_memory_allocated()
+    # Unlike getrusage's figure, this one doesn't start from the parent's.
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+if __name__ == "__main__":
+    main()

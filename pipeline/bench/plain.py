@@ -1,0 +1,100 @@
+"""Contenders that need little but torch: the bare towers, and the plain ways to do our work."""
+
+import time
+from collections.abc import Callable
+from itertools import cycle
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from crossfuse.models.cin import CIN
+from crossfuse.models.cross import CrossTower
+from crossfuse.models.options import RowShape
+from crossfuse.pipeline.bench import setting as shape
+from crossfuse.pipeline.bench.contender import Work
+from crossfuse.pipeline.bench.setting import Setting
+
+MATRIX_SIZE = {"cpu": 2048, "cuda": 8192}
+
+
+def matrix_product(setting: Setting) -> Work:
+    matrix = torch.randn(2 * [MATRIX_SIZE[setting.device]], device=setting.device)
+    return Work(lambda: len(matrix @ matrix))
+
+
+def tower(setting: Setting, kind: str, is_fast: bool) -> Work:
+    """Forward and backward."""
+    x0 = torch.randn(setting.batch_size, shape.FIELDS, shape.EMBEDDING_DIM, device=setting.device)
+    module: CIN | CrossTower = CIN(shape.FIELDS, shape.CIN_LAYERS)
+    if kind == "cross":
+        x0 = x0.flatten(1)
+        module = CrossTower(x0.shape[1], shape.CROSS_LAYERS)
+    form: Callable[[Tensor], Tensor] = (
+        module.to(setting.device) if is_fast else module.to(setting.device).reference
+    )
+    inputs = [x0.requires_grad_(), *module.parameters()]
+    return Work(lambda: len(torch.autograd.grad(form(x0).sum(), inputs)[0]))
+
+
+def decoding(setting: Setting) -> Work:
+    import pyarrow.parquet as pq
+
+    from crossfuse.pipeline.bench.workload import long_clicks
+
+    path = long_clicks(setting)
+
+    def run() -> int:
+        return sum(map(len, pq.ParquetFile(path).iter_batches(use_threads=False)))
+
+    return Work(run, time.process_time)
+
+
+def eager_torchrec(setting: Setting, model: str) -> Work:
+    """TorchRec's fused tables under the papers' forms of the towers, with torch's Adam."""
+    from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+    from torchrec.distributed import DistributedModelParallel
+
+    from crossfuse.models.network import Network, table_width
+    from crossfuse.pipeline.bench.ours import join_group_of_one
+    from crossfuse.pipeline.bench.workload import config_tree
+    from crossfuse.pipeline.config import Config
+    from crossfuse.pipeline.train.sharding import TableSharder
+
+    device, stored = join_group_of_one(setting), np.load(setting.batches)
+    config, names = (
+        Config.model_validate(config_tree(setting, model)),
+        [f"f{n}" for n in range(shape.FIELDS)],
+    )
+    width = table_width(config.model)
+    tables = [
+        EmbeddingBagConfig(int(rows), width + -width % 4, name, feature_names=[name])
+        for name, rows in zip(names, stored["sizes"], strict=True)
+    ]
+    sharder = TableSharder(config.train)
+    sharder.sharding_types = lambda _: ["table_wise"]  # type: ignore[method-assign, assignment]
+    bags = DistributedModelParallel(
+        EmbeddingBagCollection(tables, device=torch.device("meta")),
+        device=device,
+        sharders=[sharder],
+    )
+    network = Network(RowShape(shape.FIELDS, 0), config.model).to(device)
+    for module in network.modules():
+        if isinstance(module, CIN | CrossTower):
+            module.forward = module.reference  # type: ignore[method-assign]
+    optimizer = torch.optim.Adam(network.trainable().values())
+    batches = cycle(zip(torch.tensor(stored["ids"]), torch.tensor(stored["labels"]), strict=True))
+
+    def run() -> int:
+        ids, labels = (values.to(device) for values in next(batches))
+        lengths = torch.ones_like(ids)
+        pooled = bags(KeyedJaggedTensor(names, ids.T.flatten(), lengths=lengths.flatten())).values()
+        sums = pooled.view(*ids.shape, -1)[..., :width]
+        logits = network(sums, lengths, sums.new_zeros(len(ids), 0, 2))
+        optimizer.zero_grad()
+        F.binary_cross_entropy_with_logits(logits, labels).backward()
+        optimizer.step()
+        return len(ids)
+
+    return Work(run)

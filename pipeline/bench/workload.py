@@ -1,0 +1,76 @@
+"""The benchmark's data and configs, which every contender is given alike."""
+
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from crossfuse.pipeline.bench import setting as shape
+from crossfuse.pipeline.bench.clicks import CARDINALITIES, COUNTS, write_clicks
+from crossfuse.pipeline.bench.setting import Setting
+from crossfuse.pipeline.config import Config
+from crossfuse.pipeline.data.dataset import open_dataset
+from crossfuse.pipeline.data.encoders import RESERVED_ROWS
+from crossfuse.pipeline.data.reader import Reader
+from crossfuse.pipeline.data.split import count_split
+from crossfuse.pipeline.train.prepare import CheckedData, check_data
+
+STEPS = {"train": 100, "valid": 5}
+STORED_BATCHES = 16
+# Long enough that, as in real data, each lane has several row groups.
+READER_STEPS = 1000
+
+
+def write_workload(setting: Setting) -> None:
+    for seed, (split, steps) in enumerate(STEPS.items()):
+        write_clicks(setting.clicks(split), steps * setting.batch_size, seed)
+    reader = reader_of(checked_data(setting, "dcn"))
+    batches = list(islice(reader.batches(), STORED_BATCHES))
+    np.savez(
+        setting.batches,
+        ids=np.stack([batch.ids.view(shape.FIELDS, -1).T.long() for batch in batches]),
+        labels=np.stack([batch.labels for batch in batches]),
+        sizes=[encoder.table_rows for encoder in reader.encoders.tables],
+    )
+
+
+def long_clicks(setting: Setting) -> Path:
+    if not (path := setting.clicks("long")).exists():
+        write_clicks(path, READER_STEPS * setting.batch_size)
+    return path
+
+
+def config_tree(setting: Setting, model: str, table_scale: int | None = 1) -> dict[str, Any]:
+    """Hashing gives each table its full size. With no `table_scale`, ids have vocabularies."""
+    features: dict[str, Any] = dict.fromkeys(COUNTS, "number") | dict.fromkeys(CARDINALITIES, "id")
+    for column, ids in CARDINALITIES.items() if table_scale else ():
+        size = RESERVED_ROWS + ids * (table_scale or 1)
+        features[column] = {"kind": "id", "encoding": "hash", "size": size}
+    options = {"type": model, "embedding_dim": shape.EMBEDDING_DIM}
+    # The peers have neither by default.
+    options |= {"hidden_layers": shape.HIDDEN_LAYERS[model], "batch_norm": False, "dropout": 0}
+    if model == "dcn":
+        options |= {"cross_layers": shape.CROSS_LAYERS, "linear": False}
+    else:
+        options |= {"cin_layers": shape.CIN_LAYERS}
+    return {
+        "name": "bench",
+        "data": {"label": "click"} | {split: str(setting.clicks(split)) for split in STEPS},
+        "features": features,
+        "model": options,
+        "train": {"epochs": 1, "batch_size": setting.batch_size},
+        "cluster": {"workers": 1, "device": setting.device},
+    }
+
+
+def checked_data(setting: Setting, model: str, table_scale: int | None = 1) -> CheckedData:
+    return check_data(Config.model_validate(config_tree(setting, model, table_scale)))
+
+
+def reader_of(data: CheckedData, other_file: Path | None = None) -> Reader:
+    settings, split = data.config.data, data.splits["train"]
+    split = count_split(open_dataset(other_file), split.target) if other_file else split
+    return Reader(
+        split, data.fit().encoders, data.batch_size, settings.lanes, settings.shuffle_rows
+    )
