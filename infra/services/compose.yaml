@@ -36,6 +36,8 @@ services:
       - -s3.ip.bind=0.0.0.0
       - -s3.port.iceberg=0
       - -master.telemetry=false
+      # Without the gRPC port, 4.18 reconnects to itself for ever, on a whole core.
+      - -master.peers=127.0.0.1:9333.19333
     environment: *s3-keys
     ports:
       - 127.0.0.1:8333:8333

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +15,7 @@ from crossfuse.pipeline.errors import InputError, OutageError, RunError
 from crossfuse.pipeline.storage import Folder, is_remote, s3_settings
 
 LOCK_FILE = "lock"
+SETTLE_SECONDS = 1.0
 _FREE = b"free"
 # A 409 means that another conditional write was under way.
 _LOST_RACE = (404, 409, 412)
@@ -71,6 +73,8 @@ class _Lease:
                 raise LockHeldError
             condition = {"IfMatch": tag}
         self._write(self._claim(), condition)
+        # Some stores let two racing conditional writes through. The later one then wins.
+        time.sleep(SETTLE_SECONDS)
         if not self._own_tag():
             raise LockHeldError
         threading.Thread(target=self._keep_renewing, name="lock", daemon=True).start()

@@ -127,6 +127,8 @@ class Testbed:
         (data / "users.json").write_text(json.dumps({"identities": [user]}))
         command = ["weed", "server", f"-dir={data}", f"-ip={CLIENT}", "-s3", "-volume.max=100"]
         command += [f"-s3.config={data}/users.json", "-master.volumeSizeLimitMB=256"]
+        # Without its gRPC port spelt out, 4.18 reconnects to itself for ever, on a whole core.
+        command += [f"-master.peers={CLIENT}:9333.19333"]
         self._spawn("s3", [*command, "-master.telemetry=false"], self._base)
         self._await("s3", lambda: answers(S3))
 

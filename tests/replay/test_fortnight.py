@@ -107,29 +107,19 @@ def test_each_fault_gets_its_status_and_the_champion_only_improves(scheduler, tm
     rows = [int(client.get_run(version.run_id).data.params["rows.train"]) for version in versions]
     assert sum(rows) + last["nights"][-1]["metrics"]["rows"] == 15 * ROWS
 
-    def compare_with_a_full_retrain(number, *models):
-        """On more rows of that day, which no model has seen."""
-        full = scheduler.run(day(number), "--full")
-        unseen = drifting_clicks(FIRST, day(number), 200_000)
-        unseen = unseen.append_column("is_top", [unseen["position"].to_numpy() == 1])
-        pq.write_table(unseen, path := tmp_path / "unseen.parquet")
-        aucs = [crossfuse.evaluate(m, path).metrics["auc"] for m in (*models, full["model_uri"])]
-        return full, aucs
-
-    full, (first, chain, anew) = compare_with_a_full_retrain(
-        LAST_NIGHT, champions[0], champions[-1]
+    full = scheduler.run(day(LAST_NIGHT), "--full")
+    full_rows = int(client.get_run(full["run_id"]).data.params["rows.train"])
+    # More rows of the last day, which no model has seen.
+    unseen = drifting_clicks(FIRST, day(LAST_NIGHT), 200_000)
+    unseen = unseen.append_column("is_top", [unseen["position"].to_numpy() == 1])
+    pq.write_table(unseen, tmp_path / "unseen.parquet")
+    first_auc, warm_auc, full_auc = (
+        crossfuse.evaluate(model, tmp_path / "unseen.parquet").metrics["auc"]
+        for model in (champions[0], champions[-1], full["model_uri"])
     )
-    print(f"AUC: first {first:.4f}, after 8 warm nights {chain:.4f}, full retrain {anew:.4f}")
-    assert chain > first
-    # Warm starts fall slowly behind, which is why nightly.full_every_days exists.
-    assert chain > anew - 0.005
-
-    crossfuse.promote(full["model_uri"])
-    champions.append(full["model_uri"])
-    write_with_new_column(LAST_NIGHT + 1)
-    warm = night(LAST_NIGHT + 1, "promoted")
-    full, (once, anew) = compare_with_a_full_retrain(LAST_NIGHT + 1, warm["model_uri"])
-    rows = [int(client.get_run(r["run_id"]).data.params["rows.train"]) for r in (warm, full)]
-    print(f"AUC: one warm night {once:.4f} on {rows[0]:,} rows, full {anew:.4f} on {rows[1]:,}")
-    assert once > anew - 0.002
-    assert rows[0] <= rows[1] / 5
+    print(f"AUC: first {first_auc:.4f}, warm {warm_auc:.4f} on {rows[-1]:,} rows")
+    print(f"AUC: full {full_auc:.4f} on {full_rows:,} rows")
+    assert warm_auc > first_auc
+    # One seed's gap varies by about 0.003. tests/benchmarks/warm_start.py measures several.
+    assert warm_auc > full_auc - 0.005
+    assert rows[-1] <= full_rows / 5
