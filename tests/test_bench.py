@@ -8,6 +8,7 @@ import crossfuse
 from crossfuse.pipeline.bench.clicks import CARDINALITIES, write_clicks
 from crossfuse.pipeline.bench.race import Contender, race
 from crossfuse.pipeline.bench.setting import Setting
+from crossfuse.pipeline.bench.suites import races_of
 from crossfuse.pipeline.bench.workload import write_workload
 
 
@@ -35,6 +36,13 @@ def test_a_race_gives_each_contender_s_laps_and_counts_its_arithmetic(tmp_path):
         crossfuse.RunError, match=r"(?s)peer failed.*No module named 'deepctr_torch'"
     ):
         race([Contender("peer", "peers", "deepctr", ("dcn",))], setting, repeats=1)
+
+
+def test_the_folded_cin_counts_far_less_arithmetic_than_the_textbook_s(tmp_path):
+    contenders = races_of("towers", None, has_fuxictr=False)["cin"]
+    folded, textbook = race(contenders, Setting(str(tmp_path), 32, "cpu", 1), repeats=1)
+    assert textbook.operations_per_row == pytest.approx(6 * 16 * 200 * 39 * 439, rel=0.02)
+    assert folded.operations_per_row < textbook.operations_per_row / 5
 
 
 @pytest.mark.parametrize(

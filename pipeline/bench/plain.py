@@ -34,8 +34,13 @@ def tower(setting: Setting, kind: str, is_fast: bool) -> Work:
     form: Callable[[Tensor], Tensor] = (
         module.to(setting.device) if is_fast else module.to(setting.device).reference
     )
-    inputs = [x0.requires_grad_(), *module.parameters()]
-    return Work(lambda: len(torch.autograd.grad(form(x0).sum(), inputs)[0]))
+
+    def run() -> int:
+        module.zero_grad()
+        form(x0.detach().requires_grad_()).sum().backward()
+        return len(x0)
+
+    return Work(run)
 
 
 def decoding(setting: Setting) -> Work:
