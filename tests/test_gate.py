@@ -115,4 +115,5 @@ def test_too_few_positives_are_said_plainly():
     assert verdict(rows, good, poor).caution.startswith(
         f"Too few positives to judge: {rows.labels.sum()} in 150 rows."
     )
+    assert "is no worse than" in verdict(rows, good, good + 5).reason
     assert not verdict(Rows(np.zeros(150, bool), np.ones(150)), good, poor).passed

@@ -92,7 +92,7 @@ def judge(
     objections = [*_floors(rows, candidate, overall, config)]
     if champion is not None:
         objections += _against_champion(overall, by_slice, config.require_gain, caution)
-    reason = objections[0] if objections else _approval(overall)
+    reason = objections[0] if objections else _approval(overall, caution)
     return Verdict(not objections, reason, caution, overall, by_slice)
 
 
@@ -166,14 +166,14 @@ def _against_champion(
         yield f"gate.require_gain is set, and the gain in log loss is not clear: {_figures(loss)}."
 
 
-def _approval(overall: Findings) -> str:
+def _approval(overall: Findings, caution: str | None) -> str:
     loss, auc = overall.metrics["logloss"], overall.metrics["auc"].candidate
     if loss.difference is None:
         return (
             f"There was no champion, and no floor is broken: log loss "
             f"{loss.candidate.value:.4f}, AUC {auc.value:.4f}."
         )
-    standing = "better than" if loss.difference.high < 0 else "no worse than"
+    standing = "better than" if loss.difference.high < 0 and not caution else "no worse than"
     return f"The log loss is {standing} the champion's, {_figures(loss)}, and nothing shows harm."
 
 
