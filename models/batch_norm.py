@@ -1,21 +1,24 @@
 """Batch normalisation over the global batch, whichever way it is divided among workers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 EPSILON = 1e-5
 DECAY = 0.9
 
+Sum = Callable[[Tensor], Tensor]
+
 
 class GlobalBatchNorm(nn.Module):
     """Normalises channel 1 of [B, C] or [B, C, H, W].
 
-    Unlike `nn.SyncBatchNorm` it runs on gloo, and a worker may hold one row or none. The running
-    statistics weigh each batch by its rows, so that an epoch's short last batch can't skew them.
+    The trainer sets `sum_over_workers`. Unlike `nn.SyncBatchNorm` it runs on gloo, and a worker may
+    hold one row or none. The running statistics weigh each batch by its rows, so that an epoch's
+    short last batch can't skew them.
     """
 
     running_mean: Tensor
@@ -24,6 +27,7 @@ class GlobalBatchNorm(nn.Module):
 
     def __init__(self, channels: int) -> None:
         super().__init__()
+        self.sum_over_workers: Sum = _alone
         self.weight = nn.Parameter(torch.ones(channels))
         self.bias = nn.Parameter(torch.zeros(channels))
         self.register_buffer("running_mean", torch.zeros(channels))
@@ -31,16 +35,17 @@ class GlobalBatchNorm(nn.Module):
         self.register_buffer("running_count", torch.zeros(()))
 
     def forward(self, x: Tensor) -> Tensor:
+        x = x.to(self.weight.dtype)
         if not self.training:
             return F.batch_norm(
                 x, self.running_mean, self.running_var, self.weight, self.bias, eps=EPSILON
             )
         with torch.no_grad():
-            mean, var, count = _global_moments(x)
+            mean, var, count = _global_moments(x, self.sum_over_workers)
             self.running_count.mul_(DECAY).add_(count)
             self.running_mean.lerp_(mean, count / self.running_count)
             self.running_var.lerp_(var, count / self.running_count)
-        return _Normalise.apply(x, self.weight, self.bias, mean, var, count)
+        return _Normalise.apply(x, self.weight, self.bias, (mean, var, count), self.sum_over_workers)
 
 
 class _Normalise(torch.autograd.Function):
@@ -48,8 +53,9 @@ class _Normalise(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor, count: Tensor
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, moments: tuple[Tensor, ...], total: Sum
     ) -> Tensor:
+        (mean, var, count), ctx.sum_over_workers = moments, total
         ctx.save_for_backward(x, weight, mean, var, count)
         return F.batch_norm(x, mean, var, weight, bias, eps=EPSILON)
 
@@ -60,13 +66,17 @@ class _Normalise(torch.autograd.Function):
         centred = x - _per_channel(mean, x)
         grad_bias = _channel_sums(grad)
         grad_weight = _channel_sums(grad * centred) * inverse_std
-        shift, tilt = _sum_over_workers(torch.stack([grad_bias, grad_weight])) / count
+        shift, tilt = ctx.sum_over_workers(torch.stack([grad_bias, grad_weight])) / count
         grad_x = centred.mul_(_per_channel(-tilt * inverse_std, x)).add_(grad)
         grad_x.sub_(_per_channel(shift, x)).mul_(_per_channel(weight * inverse_std, x))
-        return grad_x, grad_weight, grad_bias, None, None, None
+        return grad_x, grad_weight, grad_bias, None, None
 
 
-def _global_moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _alone(values: Tensor) -> Tensor:
+    return values
+
+
+def _global_moments(x: Tensor, sum_over_workers: Sum) -> tuple[Tensor, Tensor, Tensor]:
     local_count = x.numel() // x.shape[1]
     local_mean = _channel_sums(x) / max(local_count, 1)
     spread = _channel_sums((x - _per_channel(local_mean, x)).square_())
@@ -74,7 +84,7 @@ def _global_moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     centre = local_mean.double()
     local = torch.stack([torch.ones_like(centre), centre, centre.square()]) * local_count
     local[2] += spread
-    count, total, squares = _sum_over_workers(local)
+    count, total, squares = sum_over_workers(local)
     mean = total / count
     var = (squares / count - mean.square()).clamp_(min=0)
     return mean.to(x.dtype), var.to(x.dtype), count[0].to(x.dtype)
@@ -86,12 +96,3 @@ def _channel_sums(x: Tensor) -> Tensor:
 
 def _per_channel(values: Tensor, like: Tensor) -> Tensor:
     return values.view(-1, *[1] * (like.dim() - 2))
-
-
-def _sum_over_workers(values: Tensor) -> Tensor:
-    if not dist.is_initialized() or dist.get_world_size() == 1:
-        return values
-    # For so few numbers, gathering takes half the round trips of an all-reduce.
-    gathered = [torch.empty_like(values) for _ in range(dist.get_world_size())]
-    dist.all_gather(gathered, values)
-    return torch.stack(gathered).sum(0)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from crossfuse.models.kernels.pairs import pairs_by_high
+from crossfuse.models.kernels.forms import FormsKernel, tiled_forms
+from crossfuse.models.kernels.pairs import crossed_pairs, pairs_by_high
 from crossfuse.models.kernels.quartic import quartic
 
 
@@ -16,6 +17,9 @@ class CIN(nn.Module):
 
     Each layer is summed over D and weighted by `outputs[k]`. The activation is the identity.
     """
+
+    # The trainer may put Triton's here, in place of torch's tiles.
+    training_kernel: FormsKernel | None = None
 
     def __init__(self, fields: int, widths: Sequence[int]) -> None:
         super().__init__()
@@ -33,25 +37,29 @@ class CIN(nn.Module):
         layers reach the logit only through the output weights. Folded into those, they are linear
         and quadratic forms in x that multiply the layer beneath them, the base.
         """
-        rows, fields, width = x0.shape
-        x = x0.transpose(0, 1).reshape(fields, rows * width)
-        top = torch.einsum("h,hij->ij", self.outputs[-1], self.weights[-1])
-        constant = self.outputs[-1] @ self.biases[-1]
-        if len(self.weights) == 1:
-            columns = (x * (top @ x)).sum(0)
-        else:
-            constant = constant + self.outputs[-2] @ self.biases[-2]
-            columns = (self.biases[-2] @ top) @ x + self._interactions(x, top)
-        return (columns + constant).view(rows, width).sum(1)
+        device = x0.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x0.dtype
+        # Only the kernels' large products are worth their rounding.
+        with torch.autocast(device, enabled=False):
+            rows, fields, width = x0.shape
+            x = x0.transpose(0, 1).reshape(fields, rows * width)
+            top = torch.einsum("h,hij->ij", self.outputs[-1], self.weights[-1])
+            constant = self.outputs[-1] @ self.biases[-1]
+            if len(self.weights) == 1:
+                columns = (x * (top @ x)).sum(0)
+            else:
+                constant = constant + self.outputs[-2] @ self.biases[-2]
+                columns = (self.biases[-2] @ top) @ x + self._interactions(x, top, dtype)
+            return (columns + constant).view(rows, width).sum(1)
 
-    def _interactions(self, x: Tensor, top: Tensor) -> Tensor:
+    def _interactions(self, x: Tensor, top: Tensor, dtype: torch.dtype) -> Tensor:
         """Every term of the logit that involves the base or a layer below it: [m, N] to [N].
 
         With a 1 added to x, its pair products include x itself and 1, so one matrix holds a
         layer's quadratic, linear and constant weights.
         """
         fields, depth = len(x), len(self.weights)
-        x = F.pad(x, (0, 0, 0, 1), value=1)
+        with_one = F.pad(x, (0, 0, 0, 1), value=1)
         above = _on_pairs(
             torch.einsum("hkj,hl->kjl", self.weights[-2], top),
             torch.einsum("h,hkj->kj", self.outputs[-2], self.weights[-2]),
@@ -59,23 +67,23 @@ class CIN(nn.Module):
         )
         if depth == 2:
             identity = torch.eye(fields, dtype=top.dtype, device=top.device)
-            return quartic(x, F.pad(identity, (above.shape[1] - fields - 1, 1)), above)
-        no_linear = torch.zeros_like(self.weights[0][:, 0])
-        first = _on_pairs(self.weights[0], no_linear, self.biases[0])
-        if depth == 3:
-            return quartic(x, first, above)
-        tiles = x.split(pairs_by_high(len(x), x.device).tile_columns(), 1)
-        return torch.cat([self._deep_tile(tile, first, above) for tile in tiles])
+            first = F.pad(identity, (above.shape[1] - fields - 1, 1))
+        else:
+            no_linear = torch.zeros_like(self.weights[0][:, 0])
+            first = _on_pairs(self.weights[0], no_linear, self.biases[0])
+        own_kernel = self.training_kernel if self.training else None
+        if depth <= 3 and own_kernel is None:
+            return quartic(with_one, first, above, dtype)
 
-    def _deep_tile(self, x: Tensor, first: Tensor, above: Tensor) -> Tensor:
-        """The layers between the first and the top two run in the usual way."""
-        products = pairs_by_high(len(x), x.device).products(x)
-        base, logit = first @ products, x.new_zeros(x.shape[1])
-        for k in range(1, len(self.weights) - 2):
+        kernel, pairs = own_kernel or tiled_forms, pairs_by_high(fields + 1, x.device)
+        both = kernel(with_one, torch.cat([first, above]), pairs, dtype)
+        (base, above), logit = both.split([len(first), len(above)]), x.new_zeros(())
+        # The layers between the first and the top two run in the usual way.
+        for k in range(1, depth - 2):
             logit = logit + self.outputs[k - 1] @ base
-            outer = (base[:, None] * x[:-1]).flatten(0, 1)
-            base = torch.addmm(self.biases[k][:, None], self.weights[k].flatten(1), outer)
-        return logit + (base * (above @ products)).sum(0)
+            crossed, forms = crossed_pairs(len(base), fields, x.device), self.weights[k].flatten(1)
+            base = kernel(torch.cat([base, x]), forms, crossed, dtype) + self.biases[k][:, None]
+        return logit + (base * above).sum(0)
 
     def reference(self, x0: Tensor) -> Tensor:
         """The textbook's form: an outer product and a 1-wide convolution for each layer."""

@@ -20,7 +20,9 @@ class CrossTower(nn.Module):
         the biases so far. So `x0` is read once, and the layers are a recurrence on `a`.
         """
         vectors = torch.cat([self.weights, self.output[None]])  # [L + 1, d]
-        projections = (vectors @ x0.T).unbind()  # L + 1 of [B]
+        # In bfloat16, 1 + a small projection would be 1.
+        with torch.autocast(x0.device.type, enabled=False):
+            projections = (vectors @ x0.T).unbind()  # L + 1 of [B]
         bias_sums = torch.cat([torch.zeros_like(self.output[None]), self.biases.cumsum(0)])
         shifts = (bias_sums * vectors).sum(1).unbind()
         scale = torch.ones_like(projections[0])

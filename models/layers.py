@@ -33,7 +33,7 @@ class Dropout(nn.Dropout):
     """On a CPU, draws 15 random bits for each value. torch's own draws 64, a quarter of a step."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (self.training and self.p and x.is_cpu):
+        if not (self.training and self.p and x.is_cpu) or torch.compiler.is_compiling():
             return super().forward(x)
         words = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_()
         bits = words.view(torch.int16)[: x.numel()].view(x.shape) & 0x7FFF
@@ -53,4 +53,4 @@ class NumberVectors(nn.Module):
         self.vectors = nn.Parameter(0.01 * torch.randn(numbers, 2, width))
 
     def forward(self, numbers: Tensor) -> Tensor:
-        return torch.einsum("bnk,nkd->bnd", numbers, self.vectors)
+        return (numbers[..., None] * self.vectors).sum(2)

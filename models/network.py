@@ -19,6 +19,8 @@ class Network(nn.Module):
     """
 
     prior: Tensor
+    # Whether the towers multiply matrices in bfloat16 while they train. The weights never round.
+    trains_in_bfloat16 = False
 
     def __init__(self, shape: RowShape, options: ModelOptions) -> None:
         super().__init__()
@@ -36,7 +38,10 @@ class Network(nn.Module):
 
     def forward(self, sums: Tensor, lengths: Tensor, numbers: Tensor) -> Tensor:
         embeddings, linear = sums.split([self.embedding_dim, sums.shape[2] - self.embedding_dim], 2)
-        logits = self.prior + self.towers(embeddings / lengths[..., None], numbers)
+        is_rounded = self.training and self.trains_in_bfloat16
+        with torch.autocast(sums.device.type, torch.bfloat16, enabled=is_rounded):
+            logits = self.towers(embeddings / lengths[..., None], numbers)
+        logits = self.prior + logits.to(sums.dtype)
         if self.number_weights is None:
             return logits
         return logits + (linear[..., 0] / lengths).sum(1) + numbers.flatten(1) @ self.number_weights

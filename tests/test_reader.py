@@ -49,20 +49,23 @@ def global_batches(reader, workers, epoch=0, first_step=0):
     workers=st.sampled_from([2, 3, 4, 7]),
     sorted_labels=st.booleans(),
     resume_at=st.floats(0, 1),
+    threads=st.sampled_from([1, 3]),
+    is_cached=st.booleans(),
 )
 def test_every_row_once_in_batches_that_no_worker_count_or_resume_changes(
-    file_rows, group_rows, batch_size, lanes, shuffle_rows, workers, sorted_labels, resume_at
+    file_rows, group_rows, batch_size, lanes, shuffle_rows, workers, sorted_labels, resume_at, threads, is_cached
 ):
     total = sum(file_rows)
     labels = (np.arange(total) > total // 3).astype(int) if sorted_labels else None
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(parquet_file, "CHUNK_ROWS", 32)
+        patch.setattr(parquet_file, "LONG_CHUNK_ROWS", 32)
         split = numbered(Path(folder), file_rows, group_rows, labels)
         reader = Reader(split, ENCODERS, batch_size, lanes, shuffle_rows, seed=7)
         steps = global_batches(reader, 1)
         assert sorted(n for step in steps for n in step) == list(range(total))
         assert all(len(step) == batch_size for step in steps[:-1])
         assert global_batches(reader, workers) == steps
+        reader = replace(reader, threads=threads, cache=f"{folder}/.cache" if is_cached else None)
         step = int(resume_at * len(steps))
         assert global_batches(reader, workers + 1, first_step=step) == steps[step:]
 
@@ -108,7 +111,7 @@ def test_a_worker_decodes_about_its_share(tmp_path, monkeypatch, workers, most):
 
 
 def test_leaving_early_stops_the_prefetch_thread(tmp_path):
-    batches = Reader(numbered(tmp_path, [1000], 100), ENCODERS, 10, 2).batches()
+    batches = Reader(numbered(tmp_path, [1000], 100), ENCODERS, 10, 2, threads=2).batches()
     next(batches)
     batches.close()
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("reader")]

@@ -48,7 +48,7 @@ def test_folded_cin_equals_the_textbooks(shape, widths, seed):
 @pytest.mark.parametrize("fields", [1, 4, 12])
 @pytest.mark.parametrize("is_expanded", [False, True])
 def test_both_cin_kernels_across_uneven_tiles(depth, fields, is_expanded, monkeypatch):
-    monkeypatch.setattr(pairs, "CPU_TILE_VALUES", 70)
+    monkeypatch.setattr(pairs, "CPU_TILE_BYTES", 560)
     monkeypatch.setattr(quartic, "is_expansion_cheaper", lambda *_: is_expanded)
     tower = CIN(fields, [3, 5, 2, 4, 3][:depth])
     with torch.inference_mode():

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from crossfuse.models.kernels.forms import add_product
 from crossfuse.models.kernels.pairs import pairs_by_high, pairs_by_low
 
 # More fields in a stair waste more arithmetic, and fewer make its matrix too thin to be fast.
@@ -19,11 +20,13 @@ STAIR_FIELDS = 5
 STAIR_HANDICAP = 1.5
 
 
-def quartic(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    """From x [n, N] and two of [H, P], on `pairs_by_high`, to [N]."""
-    if is_expansion_cheaper(len(x), x.shape[1], len(first)):
-        return expanded(x, first, second)
-    return factored(x, first, second)
+def quartic(x: Tensor, first: Tensor, second: Tensor, dtype: torch.dtype) -> Tensor:
+    """From x [n, N] and two of [H, P], on `pairs_by_high`, to [N]. It multiplies in `dtype`."""
+    if not is_expansion_cheaper(len(x), x.shape[1], len(first)):
+        return _Factored.apply(x, torch.cat([first, second]), dtype)
+    terms = first.new_zeros(sum(stair.terms for stair in _stairs(len(x))))
+    places = _term_places(len(x), x.device)
+    return _Expanded.apply(x, terms.index_add(0, places, (first.T @ second).flatten()), dtype)
 
 
 def is_expansion_cheaper(size: int, columns: int, factors: int) -> bool:
@@ -32,49 +35,37 @@ def is_expansion_cheaper(size: int, columns: int, factors: int) -> bool:
     return expansion + factors * pairs**2 < 2 * factors * pairs * columns
 
 
-def factored(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    return _Factored.apply(x, torch.cat([first, second]))
-
-
-def expanded(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    places, terms = _term_places(len(x), x.device), sum(stair.terms for stair in _stairs(len(x)))
-    return _Expanded.apply(
-        x, first.new_zeros(terms).index_add(0, places, (first.T @ second).flatten())
-    )
-
-
 class _Factored(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, forms: Tensor) -> Tensor:
-        pairs = pairs_by_high(len(x), x.device)
-        tiles = x.split(pairs.tile_columns(), 1)
-        factors = [forms @ pairs.products(tile.contiguous()) for tile in tiles]
+    def forward(ctx: Any, x: Tensor, forms: Tensor, dtype: torch.dtype) -> Tensor:
+        pairs, forms = pairs_by_high(len(x), x.device), forms.to(dtype)
+        factors = [forms @ pairs.products(tile) for tile in pairs.tiles(x, dtype)]
         ctx.save_for_backward(x, forms, *factors)
-        return torch.cat([torch.mul(*both.chunk(2)).sum(0) for both in factors])
+        return torch.cat([torch.mul(*both.chunk(2)).sum(0) for both in factors]).to(x.dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, forms, *factors = ctx.saved_tensors
         pairs = pairs_by_high(len(x), x.device)
         # Each factor's slope is the other one, so the halves of `forms` change places.
-        swapped, slopes = forms.roll(len(forms) // 2, 0), []
-        grad_swapped, width = torch.zeros_like(forms), pairs.tile_columns()
-        for tile, upstream, both in zip(x.split(width, 1), grad.split(width), factors, strict=True):
-            tile, weighted = tile.contiguous(), both * upstream
-            grad_swapped.addmm_(weighted, pairs.products(tile).T)
+        swapped, grad_swapped, slopes = forms.roll(len(forms) // 2, 0), x.new_zeros(forms.shape), []
+        tiles = (pairs.tiles(values, forms.dtype) for values in (x, grad))
+        for tile, upstream, both in zip(*tiles, factors, strict=True):
+            weighted = both * upstream
+            add_product(grad_swapped, weighted, pairs.products(tile).T)
             slopes.append(pairs.slopes(swapped.T @ weighted, tile))
-        return torch.cat(slopes, 1), grad_swapped.roll(len(forms) // 2, 0)
+        return torch.cat(slopes, 1).to(x.dtype), grad_swapped.roll(len(forms) // 2, 0), None
 
 
 class _Expanded(torch.autograd.Function):
     """Each term `x[i]·x[j]·x[k]·x[l]`, with i ≤ j ≤ k ≤ l, is a left pair times a right pair."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, terms: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, terms: Tensor, dtype: torch.dtype) -> Tensor:
         left, right = pairs_by_high(len(x), x.device), pairs_by_low(len(x), x.device)
-        stairs, pieces = _matrices(terms, len(x)), []
-        for tile in x.split(left.tile_columns(), 1):
-            tile = tile.contiguous()
+        terms, pieces = terms.to(dtype), []
+        stairs = _matrices(terms, len(x))
+        for tile in left.tiles(x, dtype):
             products = left.products(tile)
             weights = torch.empty_like(products)
             for stair, matrix in stairs:
@@ -86,22 +77,22 @@ class _Expanded(torch.autograd.Function):
         return (x * right_slopes).sum(0) / 2
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, terms, right_slopes = ctx.saved_tensors
         left, right = pairs_by_high(len(x), x.device), pairs_by_low(len(x), x.device)
-        grad_terms, width, pieces = torch.zeros_like(terms), left.tile_columns(), []
+        grad_terms, pieces = x.new_zeros(terms.shape), []
         stairs, sums = _matrices(terms, len(x)), _matrices(grad_terms, len(x))
-        for tile, upstream in zip(x.split(width, 1), grad.split(width), strict=True):
-            tile = tile.contiguous()
+        tiles = (left.tiles(values, terms.dtype) for values in (x, grad))
+        for tile, upstream in zip(*tiles, strict=True):
             products = left.products(tile)
             weighted = (tile * upstream).index_select(0, right.low)
             weighted.mul_(tile.index_select(0, right.high))
             weights = torch.zeros_like(products)
             for (stair, matrix), (_, total) in zip(stairs, sums, strict=True):
-                total.addmm_(weighted[stair.rights], products[: stair.lefts].T)
+                add_product(total, weighted[stair.rights], products[: stair.lefts].T)
                 weights[: stair.lefts].addmm_(matrix.T, weighted[stair.rights])
             pieces.append(left.slopes(weights, tile))
-        return torch.cat(pieces, 1).addcmul_(right_slopes, grad), grad_terms
+        return (right_slopes * grad).add_(torch.cat(pieces, 1)), grad_terms, None
 
 
 class _Stair(NamedTuple):

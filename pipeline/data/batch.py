@@ -1,13 +1,53 @@
-"""Encoded rows as tensors."""
+"""Encoded rows: as matrices that are cheap to cut and shuffle, and as one step's tensors."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 
 import numpy as np
 import pyarrow as pa
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from crossfuse.models.options import RowShape
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A matrix has a row for each column of the data. `lists` go by their place among lookups."""
+
+    ids: NDArray[np.int32]
+    lists: dict[int, pa.LargeListArray]
+    floats: NDArray[np.float32]  # the scaled numbers, then any label and weight
+
+    @classmethod
+    def of(cls, encoded: pa.RecordBatch) -> "Rows":
+        def matrix(dtype: type) -> np.ndarray:
+            wanted = pa.from_numpy_dtype(dtype)
+            columns = [column.to_numpy() for column in encoded.columns if column.type == wanted]
+            return np.stack(columns) if columns else np.empty((0, len(encoded)), dtype)
+
+        lists = {n: c for n, c in enumerate(encoded.columns) if pa.types.is_large_list(c.type)}
+        return cls(matrix(np.int32), lists, matrix(np.float32))
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Rows"]) -> "Rows":
+        return cls(
+            np.concatenate([piece.ids for piece in pieces], axis=1),
+            {n: pa.concat_arrays([piece.lists[n] for piece in pieces]) for n in pieces[0].lists},
+            np.concatenate([piece.floats for piece in pieces], axis=1),
+        )
+
+    def __len__(self) -> int:
+        return self.ids.shape[1]
+
+    def __getitem__(self, run: slice) -> "Rows":
+        lists = {place: column[run] for place, column in self.lists.items()}
+        return Rows(self.ids[:, run], lists, self.floats[:, run])
+
+    def take(self, order: NDArray[np.int64]) -> "Rows":
+        lists = {place: column.take(order) for place, column in self.lists.items()}
+        return Rows(self.ids.take(order, axis=1), lists, self.floats.take(order, axis=1))
 
 
 @dataclass(frozen=True)
@@ -33,26 +73,25 @@ class Batch:
         """[rows, fields]"""
         return self.lengths[:, : self.rows].T
 
-    def to(self, device: torch.device) -> "Batch":
-        return Batch(*(getattr(self, field.name).to(device) for field in fields(self)))
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        return Batch(*(change(getattr(self, field.name)) for field in fields(self)))
 
 
-def make_batch(encoded: pa.RecordBatch | None, shape: RowShape, padded_rows: int) -> Batch:
-    """`encoded` is None for a worker that has no rows in this step."""
-    rows = 0 if encoded is None else len(encoded)
-    ids = [np.empty(0, np.int32)]
+def make_batch(rows: Rows | None, shape: RowShape, padded_rows: int) -> Batch:
+    """`rows` is None for a worker that has none in this step."""
+    if rows is None:
+        rows = Rows(np.empty((0, 0), np.int32), {}, np.empty((shape.numbers, 0), np.float32))
     lengths = np.zeros((shape.lookups, padded_rows), np.int32)
-    numbers = np.zeros((rows, shape.numbers, 2), np.float32)
-    labels = weights = np.empty(0, np.float32)
-    if encoded is not None:
-        for field, column in enumerate(encoded.columns[: shape.lookups]):
-            is_list = pa.types.is_large_list(column.type)
-            ids.append((column.flatten() if is_list else column).to_numpy())
-            lengths[field, :rows] = np.diff(column.offsets.to_numpy()) if is_list else 1
-        for place in range(shape.numbers):
-            values = encoded.column(shape.lookups + place).to_numpy()
-            numbers[:, place, 0] = np.nan_to_num(values)
-            numbers[:, place, 1] = np.isnan(values)
-        if "label" in encoded.column_names:
-            labels, weights = (encoded[name].to_numpy().copy() for name in ("label", "weight"))
-    return Batch(*map(torch.from_numpy, (np.concatenate(ids), lengths, numbers, labels, weights)))
+    lengths[:, : len(rows)] = 1
+    ids = rows.ids.reshape(-1)
+    if rows.lists:
+        by_field = list(rows.ids)
+        for place, column in rows.lists.items():
+            by_field.insert(place, column.flatten().to_numpy())
+            lengths[place, : len(rows)] = np.diff(column.offsets.to_numpy())
+        ids = np.concatenate(by_field)
+    values, target = rows.floats[: shape.numbers].T, rows.floats[shape.numbers :]
+    is_null = np.isnan(values)
+    numbers = np.stack([np.where(is_null, 0, values), is_null], axis=2)
+    labels, weights = target if len(target) else np.empty((2, 0), np.float32)
+    return Batch(*map(torch.from_numpy, (ids, lengths, numbers, labels, weights)))

@@ -60,8 +60,8 @@ class IdEncoder(TableEncoder):
             and _is_text(values.dictionary)
             and len(values.dictionary) < len(values)
         ):
-            rows = pa.array(self._rows_of_text(values.dictionary)).take(values.indices)
-            return rows.fill_null(NULL_ROW).to_numpy()
+            rows = np.append(np.int32(NULL_ROW), self._rows_of_text(values.dictionary))
+            return rows.take(_from_one(values.indices), mode="clip")
         if _is_text(values):
             # Finding the distinct strings would take longer than hashing them all.
             return self._rows_of_text(values)
@@ -140,13 +140,9 @@ class BinsEncoder(TableEncoder):
         if not pa.types.is_integer(values.type):
             return self._search(as_floats(self.column, values))
         # Most whole numbers are small counts, whose rows are in a list.
-        counts = values.cast(pa.int64(), safe=False).fill_null(-1).to_numpy()
-        rows = self._rows_of_counts.take(counts + 1, mode="clip")
-        others = np.flatnonzero(
-            (counts.view(np.uint64) >= LISTED_COUNTS)
-            & values.is_valid().to_numpy(zero_copy_only=False)
-        )
-        if len(others):
+        places = _from_one(values)
+        rows = self._rows_of_counts.take(places, mode="clip")
+        if len(others := np.flatnonzero(((places - 1).view(np.uint64) >= LISTED_COUNTS) & _present(values))):
             rows[others] = self._search(as_floats(self.column, values.take(others)))
         return rows
 
@@ -249,6 +245,22 @@ def comparable(numbers: NDArray[np.float64]) -> NDArray[np.float64]:
 
 def signed_log(numbers: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.sign(numbers) * np.log1p(np.abs(numbers))
+
+
+def _from_one(integers: pa.Array) -> NDArray[np.int64]:
+    """Each integer plus 1, and 0 for a null. Arrow's `fill_null` takes three times as long."""
+    stored = pa.Array.from_buffers(integers.type, len(integers), [None, integers.buffers()[1]], 0, integers.offset)
+    places = stored.to_numpy().astype(np.int64)
+    places += 1
+    places *= _present(integers)
+    return places
+
+
+def _present(values: pa.Array) -> NDArray[np.bool_] | bool:
+    if not values.null_count:
+        return True
+    bits = np.unpackbits(np.frombuffer(values.buffers()[0], np.uint8), bitorder="little")
+    return bits[values.offset :][: len(values)].view(bool)
 
 
 def _is_text(values: pa.Array) -> bool:

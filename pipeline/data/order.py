@@ -9,6 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 
 class Draw(NamedTuple):
     """Rows `start` to `stop` of what a lane gives in an epoch."""
@@ -37,25 +39,30 @@ class Order:
 
     def draws(self, step: int, rank: int = 0, workers: int = 1) -> Iterator[Draw]:
         """A worker's share of the global batch of `step`."""
-        first_lane = rank * self.lanes // workers
-        last_lane = -(-(rank + 1) * self.lanes // workers)
-        spans = zip(self._drawn(step), self._drawn(step + 1), strict=True)
-        for stratum, (before, after) in enumerate(spans):
-            for lane in range(first_lane, last_lane):
-                start = (before + self.lanes - 1 - lane) // self.lanes
-                rows = (after + self.lanes - 1 - lane) // self.lanes - start
-                # The worker's part of this lane, in `workers`-ths of a lane.
-                low = max(rank * self.lanes - lane * workers, 0)
-                high = min((rank + 1) * self.lanes - lane * workers, workers)
-                draw = Draw(stratum, lane, *(start + rows * n // workers for n in (low, high)))
-                if draw.stop > draw.start:
-                    yield draw
+        lanes = np.arange(rank * self.lanes // workers, -(-(rank + 1) * self.lanes // workers))
+        starts, stops = self._runs(step, np.array(rank), lanes, workers)
+        for stratum, runs in enumerate(zip(starts.tolist(), stops.tolist(), strict=True)):
+            for lane, start, stop in zip(lanes.tolist(), *runs, strict=True):
+                if stop > start:
+                    yield Draw(stratum, lane, start, stop)
 
     def largest_share(self, step: int, workers: int) -> int:
-        return max(
-            sum(draw.stop - draw.start for draw in self.draws(step, rank, workers))
-            for rank in range(workers)
+        ranks = np.arange(workers)[:, None, None]
+        starts, stops = self._runs(step, ranks, np.arange(self.lanes), workers)
+        return int((stops - starts).sum((1, 2)).max())
+
+    def _runs(
+        self, step: int, rank: np.ndarray, lanes: np.ndarray, workers: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Where a worker's draws start and stop: [..., strata, lanes]."""
+        before, after = (
+            (np.array([*self._drawn(steps)])[:, None] + self.lanes - 1 - lanes) // self.lanes
+            for steps in (step, step + 1)
         )
+        # The worker's part of each lane, in `workers`-ths of a lane.
+        low, high = ((n * self.lanes - lanes * workers).clip(0, workers) for n in (rank, rank + 1))
+        rows = after - before
+        return before + rows * low // workers, before + rows * high // workers
 
     def _drawn(self, steps: int) -> Iterator[int]:
         """How many rows each stratum has given after `steps` steps."""

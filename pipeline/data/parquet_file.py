@@ -18,7 +18,9 @@ READ_BUFFER_BYTES = 1 << 16
 # Each read from a bucket is a request. A row group up to this size is fetched in a few.
 REMOTE_GROUP_BYTES = 64 << 20
 REMOTE_BUFFER_BYTES = 1 << 20
-SMALL_DICTIONARY_BYTES = 1 << 15
+# Arrow builds a dictionary anew for each chunk, so it pays if it is small and the chunks are long.
+SMALL_DICTIONARY_BYTES = 1 << 17
+LONG_CHUNK_ROWS, LONG_CHUNK_VALUES = 65_536, 1 << 22
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -60,15 +62,27 @@ class DataFile:
                 pre_buffer=remote
                 and metadata.row_group(group).total_byte_size < REMOTE_GROUP_BYTES,
             )
-            rows = 0
-            for chunk in reader.iter_batches(CHUNK_ROWS, [group], stored, use_threads=False):
+            rows, size = 0, CHUNK_ROWS
+            if keep_dictionaries:
+                size = min(LONG_CHUNK_ROWS, -(-LONG_CHUNK_VALUES // len(columns)))
+
+            def completed(chunk: pa.RecordBatch) -> pa.RecordBatch:
+                nonlocal rows
                 rows += len(chunk)
                 for name in self.partitions.keys() & columns:
                     value = pa.scalar(self.partitions[name])
                     chunk = chunk.append_column(name, pa.repeat(value, len(chunk)))
-                yield chunk
+                return chunk
+
+            # A loop would hold each chunk until the next, in every lane.
+            yield from map(completed, reader.iter_batches(size, [group], stored, use_threads=False))
             if rows != self.group_rows[group]:
                 raise OSError(f"row group {group} has {rows} of its {self.group_rows[group]} rows")
+
+    def modified(self) -> int | None:
+        filesystem, path = locate(self.path)
+        with s3_errors(self.path):
+            return filesystem.get_file_info(path).mtime_ns
 
     def read_head(self) -> bytes:
         """With the footer, this tells a copy from another file of the same shape."""
@@ -105,7 +119,6 @@ def read_footer(path: str) -> DataFile:
 
 
 def _small_dictionaries(group: pq.RowGroupMetaData, columns: Sequence[str]) -> list[str]:
-    """Arrow builds a dictionary anew for each chunk, so a large one costs more than it saves."""
     return [
         chunk.path_in_schema
         for chunk in map(group.column, range(group.num_columns))

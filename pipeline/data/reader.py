@@ -2,16 +2,16 @@
 
 from collections import deque
 from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeVar
 
-import pyarrow as pa
-
-from crossfuse.pipeline.data.batch import Batch, make_batch
+from crossfuse.pipeline.data.batch import Batch, Rows, make_batch
+from crossfuse.pipeline.data.encoded_parts import EncodedParts
 from crossfuse.pipeline.data.encoders import Encoders
-from crossfuse.pipeline.data.lane import Lane, Shuffle
-from crossfuse.pipeline.data.order import Order
+from crossfuse.pipeline.data.lane import Cursor, Shuffle, open_lane, pieces_of
+from crossfuse.pipeline.data.order import Draw, Order
 from crossfuse.pipeline.data.split import Split
 
 PREFETCH_BATCHES = 8
@@ -34,6 +34,8 @@ class Reader:
     seed: int = 0
     rank: int = 0
     workers: int = 1
+    threads: int = 1
+    cache: str | None = None
 
     @property
     def order(self) -> Order:
@@ -43,25 +45,29 @@ class Reader:
     def batches(self, epoch: int = 0, first_step: int = 0) -> Iterator[Batch]:
         return prefetch(self._read(epoch, first_step), PREFETCH_BATCHES)
 
+    @cached_property
+    def _source(self) -> EncodedParts:
+        return EncodedParts(self.split, self.encoders, self.cache)
+
     def _read(self, epoch: int, first_step: int) -> Generator[Batch, None, None]:
-        order = self.order
-        lanes: dict[tuple[int, int], Lane] = {}
+        order, shape = self.order, self.encoders.shape
+        lanes: dict[tuple[int, int], Cursor] = {}
+        pool = ThreadPoolExecutor(self.threads, "reader") if self.threads > 1 else None
         try:
             for step in range(first_step, order.steps):
-                pieces: list[pa.RecordBatch] = []
-                for stratum, lane, start, stop in order.draws(step, self.rank, self.workers):
-                    if (stratum, lane) not in lanes:
-                        lanes[stratum, lane] = self._open_lane(order, epoch, stratum, lane)
-                    pieces += lanes[stratum, lane].take(start, stop)
-                encoded = pa.concat_batches(pieces) if pieces else None
-                yield make_batch(
-                    encoded, self.encoders.shape, order.largest_share(step, self.workers)
-                )
+                draws = list(order.draws(step, self.rank, self.workers))
+                for draw in draws:
+                    if draw[:2] not in lanes:
+                        lanes[draw[:2]] = self._open_lane(order, epoch, draw, pool)
+                pieces = [rows for draw in draws for rows in lanes[draw[:2]].take(*draw[2:])]
+                rows = Rows.joined(pieces) if pieces else None
+                yield make_batch(rows, shape, order.largest_share(step, self.workers))
         finally:
-            for opened in lanes.values():
-                opened.close()
+            if pool is not None:
+                pool.shutdown(cancel_futures=True)
 
-    def _open_lane(self, order: Order, epoch: int, stratum: int, lane: int) -> Lane:
+    def _open_lane(self, order: Order, epoch: int, draw: Draw, pool: Executor | None) -> Cursor:
+        stratum, lane, start, _ = draw
         span = order.lane_span(stratum, lane)
         shuffle = None
         if self.shuffle_rows:
@@ -69,7 +75,8 @@ class Reader:
             window = max(self.shuffle_rows * rows // sum(order.stratum_rows), 1)
             first_window = window if window >= rows else -(-window * (lane + 1) // self.lanes)
             shuffle = Shuffle((self.seed, epoch, stratum, lane), window, first_window)
-        return Lane(self.split, self.encoders, self.split.strata[stratum], span, shuffle)
+        pieces = pieces_of(self.split.strata[stratum], *span)
+        return open_lane(self._source, pieces, shuffle, start, pool)
 
 
 def prefetch(items: Generator[Item, None, None], depth: int) -> Iterator[Item]:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from crossfuse.pipeline.data.dataset import Dataset
-from crossfuse.pipeline.data.holdout import Holdout
+from crossfuse.pipeline.data.holdout import ChosenRows, Holdout, RowRange
 from crossfuse.pipeline.data.ids import row_lottery
 from crossfuse.pipeline.data.parquet_file import DataFile
 from crossfuse.pipeline.data.target import Target
@@ -60,7 +60,9 @@ class Split:
         """The part's raw rows, with the given columns and the target's."""
         needed = [*columns, *self.target.roles, *(self.holdout.columns if self.holdout else ())]
         first_row = sum(part.file.group_rows[: part.group])
-        for chunk in part.file.read(part.group, needed, keep_dictionaries):
+
+        def chosen(chunk: pa.RecordBatch) -> pa.RecordBatch:
+            nonlocal first_row
             keep = np.ones(len(chunk), bool)
             if self.holdout is not None:
                 keep &= self.holdout.holds(part.file, first_row, chunk) == self.held_out
@@ -71,10 +73,14 @@ class Split:
                 lots = row_lottery(f"negatives of {part.file.identity}", first_row, len(chunk))
                 keep &= self.target.labels(chunk) | (lots < self.keep_negatives)
             first_row += len(chunk)
-            if keep.all():
-                yield chunk
-            elif keep.any():
-                yield _filterable(chunk).filter(keep)
+            return chunk if keep.all() else _filterable(chunk).filter(keep)
+
+        return filter(len, map(chosen, part.file.read(part.group, needed, keep_dictionaries)))
+
+    def holdout_of(self, file: DataFile) -> Holdout | RowRange | None:
+        """The part of the holdout that bears on this file."""
+        holdout = self.holdout
+        return holdout.ranges.get(file.path) if isinstance(holdout, ChosenRows) else holdout
 
 
 def count_split(

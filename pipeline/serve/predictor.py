@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from crossfuse.models.network import Network, table_width
-from crossfuse.pipeline.data.batch import Batch, make_batch
+from crossfuse.pipeline.data.batch import Batch, Rows, make_batch
 from crossfuse.pipeline.data.dataset import Dataset
 from crossfuse.pipeline.data.parquet_file import DataFile
 from crossfuse.pipeline.data.reader import prefetch
@@ -83,7 +83,7 @@ class Predictor:
         logits = np.empty(len(encoded), np.float32)
         for start in range(0, len(encoded), BATCH_ROWS):
             rows = encoded.slice(start, BATCH_ROWS)
-            batch = make_batch(rows, self.encoders.shape, len(rows))
+            batch = make_batch(Rows.of(rows), self.encoders.shape, len(rows))
             scored = self._network(self._look_up(batch), batch.bag_sizes, batch.numbers)
             logits[start : start + len(rows)] = scored.numpy()
         return logits
