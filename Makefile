@@ -8,7 +8,11 @@ setup:
 demo: setup
 	@$(BIN)/crossfuse demo
 
-test: setup
+# For the kernels' tests alone: beside a CPU build of torch, it would only slow every import.
+.venv/triton: | setup
+	$(BIN)/python -m pip install -q --no-deps --target $@ triton==3.7.1
+
+test: setup .venv/triton
 	$(BIN)/pytest
 
 test-cluster: setup

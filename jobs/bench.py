@@ -7,14 +7,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
 
 from crossfuse.pipeline.bench.race import Contender, Laps, race
 from crossfuse.pipeline.bench.setting import FUXICTR_MODELS, Setting
-from crossfuse.pipeline.bench.suites import SUITES, races_of
-from crossfuse.pipeline.bench.workload import write_workload
+from crossfuse.pipeline.bench.suites import SUITES, USUAL_SUITES, races_of
+from crossfuse.pipeline.bench.workload import config_tree, write_workload
+from crossfuse.pipeline.config_file import parse_config
 from crossfuse.pipeline.errors import InputError, did_you_mean
+from crossfuse.pipeline.train.machine import chosen_precision, multiplies_bfloat16
+from crossfuse.pipeline.train.tables import check_device_options
 
 log = logging.getLogger(__name__)
 
@@ -37,15 +41,19 @@ class Measurement:
 
 @dataclass(frozen=True)
 class BenchResult:
+    """`precision` is crossfuse's. `gflops` is the machine's rate in that, and in float32."""
+
     device: str
     threads: int
     batch_size: int
-    gflops: float
+    precision: str
+    gflops: dict[str, float]
     measurements: list[Measurement]
 
 
 def bench(
     suites: Sequence[str] = (),
+    overrides: Sequence[str] = (),
     *,
     repeats: int = 3,
     batch_size: int = 4096,
@@ -53,8 +61,9 @@ def bench(
     peers: str | Path | None = None,
     fuxictr: str | Path | None = None,
 ) -> BenchResult:
-    """Measures this machine on made-up clicks, in every suite unless some are named.
+    """Measures this machine on made-up clicks, in the usual suites unless some are named.
 
+    `overrides` may set `train.precision` and the keys of `speed`, as `KEY=VALUE`.
     `peers` is the Python of an environment with DeepCTR-Torch and, if `fuxictr` names that
     project's checkout, FuxiCTR.
     """
@@ -64,23 +73,52 @@ def bench(
     if min(repeats, batch_size) < 1:
         raise InputError("--repeats and --batch-size must be at least 1.")
     python, checkout = _find_peers(peers, fuxictr)
+    device = _device(device)
+    if "workers" in suites and device == "cuda" and torch.cuda.device_count() < 2:
+        raise InputError("The workers suite needs two GPUs, or --device cpu.")
+    usual = [
+        s
+        for s in USUAL_SUITES
+        if s != "workers" or device == "cpu" or torch.cuda.device_count() > 1
+    ]
+    precision, speed = _options(overrides, device)
     with tempfile.TemporaryDirectory(prefix="crossfuse-bench-") as folder:
-        setting = Setting(folder, batch_size, _device(device), torch.get_num_threads(), checkout)
+        threads = torch.get_num_threads()
+        setting = Setting(folder, batch_size, device, threads, checkout, precision, speed)
         write_workload(setting)
         log.info("The machine's rate")
-        (products,) = race(
-            [Contender("matrix products", "plain", "matrix_product")], setting, repeats
-        )
-        flops, measurements = max(products.rates) * products.operations_per_row, []
-        for suite in dict.fromkeys(suites or SUITES):
+        flops = {
+            kind: _machine_rate(setting, kind, repeats) for kind in sorted({"float32", precision})
+        }
+        measurements = []
+        for suite in dict.fromkeys(suites or usual):
             for work, contenders in races_of(suite, python, checkout is not None).items():
                 log.info(work)
                 results = race(contenders, setting, repeats)
-                measurements += [
-                    _measured(work, contender.name, laps, results[0], flops)
-                    for contender, laps in zip(contenders, results, strict=True)
-                ]
-    return BenchResult(setting.device, setting.threads, batch_size, flops / 1e9, measurements)
+                for contender, laps in zip(contenders, results, strict=True):
+                    is_ours = contender.module == "ours" or laps is results[0]
+                    rate = flops[precision if is_ours else "float32"]
+                    measurements.append(_measured(work, contender.name, laps, results[0], rate))
+    gflops = {kind: rate / 1e9 for kind, rate in flops.items()}
+    return BenchResult(device, threads, batch_size, precision, gflops, measurements)
+
+
+def _options(overrides: Sequence[str], device: str) -> tuple[str, dict[str, Any]]:
+    for override in overrides:
+        if not override.startswith(("train.precision=", "speed.")):
+            raise InputError(f"{override}: bench takes only train.precision and the keys of speed.")
+    tree = config_tree(Setting("", 1, device, 1, precision="auto"), "xdeepfm")
+    config = parse_config(tree, overrides, "the benchmark's config")
+    check_device_options(config, device == "cuda")
+    is_fast = multiplies_bfloat16(torch.device(device))
+    return chosen_precision(config.train.precision, device, is_fast), config.speed.model_dump()
+
+
+def _machine_rate(setting: Setting, precision: str, repeats: int) -> float:
+    (laps,) = race(
+        [Contender("products", "plain", "matrix_product", (precision,))], setting, repeats
+    )
+    return max(laps.rates) * laps.operations_per_row
 
 
 def _measured(work: str, name: str, laps: Laps, ours: Laps, flops: float) -> Measurement:

@@ -102,10 +102,12 @@ def train(
     resume: Annotated[
         str | None, Option(metavar="RUN", help="An MLflow run id or a run's folder, to finish.")
     ] = None,
+    profile: Annotated[bool, Option("--profile", help="Save a trace of five steps.")] = False,
     as_json: Json = False,
 ) -> None:
     """Train a model and register it in MLflow."""
     path, changes = split_overrides([config, *(overrides or ())] if config else [])
+    changes = [*changes, *["speed.profile=true"] * profile]
     _run(lambda: crossfuse.train(path, changes, resume=resume), summaries.of_train, as_json)
 
 
@@ -262,9 +264,13 @@ def predict(
 
 @app.command()
 def bench(
-    suites: Annotated[
+    words: Annotated[
         list[str] | None,
-        Argument(metavar="SUITE", help="towers, step, reader or job. Default: all."),
+        Argument(
+            metavar="SUITE|KEY=VALUE",
+            help="towers, step, reader, job, workers or rows; by default, all but rows. "
+            "The keys are train.precision and those of speed.",
+        ),
     ] = None,
     repeats: Annotated[int, Option(help="Laps for each contender.")] = 3,
     batch_size: Annotated[int, Option(help="Rows in a step.")] = 4096,
@@ -278,7 +284,8 @@ def bench(
     """Measure this machine's training speed, beside plain forms and peers."""
     _run(
         lambda: crossfuse.bench(
-            suites or (),
+            [word for word in words or () if "=" not in word],
+            [word for word in words or () if "=" in word],
             repeats=repeats,
             batch_size=batch_size,
             device=device,

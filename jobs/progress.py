@@ -70,7 +70,7 @@ class TrainingDisplay:
         kinds = Counter({shard.column: shard.sharding for shard in event.plan}.values())
         tables = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
         log.info(
-            f"Training {self._job.config.model.type} with "
+            f"Training {self._job.config.model.type} in {event.precision} with "
             f"{counted(event.workers, f'{event.device} worker')}{hosts}, {self._steps:,} steps of "
             f"{self._job.batch_size:,} rows an epoch. Tables: {tables or 'none'}"
         )
@@ -101,15 +101,13 @@ class TrainingDisplay:
 
 
 def show_time(outcome: Outcome) -> None:
-    names = ("waiting for data", "steps", "evaluation", "checkpoints")
-    seconds = [getattr(outcome, use) for use in TIME_USES]
-    shares = (
-        f"{name} {part / sum(seconds):.0%}" for name, part in zip(names, seconds, strict=True)
-    )
-    log.info(f"Time: {sum(seconds):,.0f} s, of which {', '.join(shares)}")
-    training = outcome.data_seconds + outcome.step_seconds
+    seconds = {name: getattr(outcome, use) for use, name in TIME_USES.items()}
+    total = sum(seconds.values())
+    shares = (f"{name} {part / total:.0%}" for name, part in seconds.items())
+    log.info(f"Time: {total:,.0f} s, of which {', '.join(shares)}")
+    training = outcome.data_seconds + outcome.compute_seconds + outcome.communication_seconds
     if outcome.data_seconds > max(STARVED_SHARE * training, STARVED_SECONDS):
         log.warning(
-            "The reader is the bottleneck. Each worker has one, so add workers, keep the data "
-            "nearer to them, or drop the columns that you don't need."
+            "The reader is the bottleneck. Set speed.cache to a local folder, add workers, keep "
+            "the data nearer to them, or drop the columns that you don't need."
         )

@@ -20,7 +20,7 @@ from crossfuse.pipeline.credentials import SERVICES, values_of
 from crossfuse.pipeline.errors import InputError, did_you_mean
 
 COMMANDS = ("train", "nightly", "plan", "evaluate", "doctor")
-_FLAGS = ("--json", "--no-data", "--full", "--help")
+_FLAGS = ("--json", "--no-data", "--full", "--profile", "--help")
 # Ray would otherwise kill a stopped job after 3 seconds, before it has marked its run.
 STOP_SECONDS = 60
 

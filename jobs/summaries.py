@@ -160,9 +160,10 @@ def of_bench(result: "BenchResult") -> str:
         rows.append(
             [found.work, found.contender, *speed, _size(int(found.peak_memory_mb * 1e6)), floor]
         )
+    rates = " and ".join(f"{rate:,.0f} GFLOP/s in {kind}" for kind, rate in result.gflops.items())
     return (
         f"{result.device}, {counted(result.threads, 'thread')}, batches of {result.batch_size:,}, "
-        f"{result.gflops:,.0f} GFLOP/s in float32 matrix products\n\n{_table(rows)}"
+        f"crossfuse in {result.precision}\nMatrix products run at {rates}.\n\n{_table(rows)}"
     )
 
 

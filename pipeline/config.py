@@ -24,7 +24,7 @@ from crossfuse.models.options import ModelOptions
 from crossfuse.pipeline.config_nightly import ChecksConfig, GateConfig, NightlyConfig
 from crossfuse.pipeline.config_section import Section
 from crossfuse.pipeline.errors import did_you_mean
-from crossfuse.pipeline.storage import absolute
+from crossfuse.pipeline.storage import absolute, is_remote
 
 Location = Annotated[str, Field(min_length=1), AfterValidator(absolute)]
 Locations = Annotated[
@@ -142,6 +142,7 @@ class TrainConfig(Section):
     clip_norm: NonNegativeFloat = 100.0
     schedule: Literal["plateau", "cosine", "constant"] = "plateau"
     warmup_steps: NonNegativeInt = 0
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
 
     def idle_keys(self) -> dict[str, str]:
         return dict.fromkeys(["max_epochs", "patience"] if self.epochs else [], "with train.epochs")
@@ -160,6 +161,24 @@ class ClusterConfig(Section):
     def _least_is_no_more_than_wanted(self) -> Self:
         if self.workers and self.min_workers > self.workers:
             raise ValueError("min_workers must not be above workers")
+        return self
+
+
+class SpeedConfig(Section):
+    cache: Location | None = None
+    overlap: bool | None = None
+    collectives: Literal["float32", "bfloat16"] = "float32"
+    compile: bool = False
+    cuda_graphs: bool = False
+    triton: bool = False
+    profile: bool = False
+
+    @model_validator(mode="after")
+    def _can_work(self) -> Self:
+        if self.cache and is_remote(self.cache):
+            raise ValueError("cache must be a folder on each worker's own disk")
+        if self.cuda_graphs and not self.compile:
+            raise ValueError("cuda_graphs needs speed.compile=true")
         return self
 
 
@@ -183,6 +202,7 @@ class Config(Section):
     model: ModelConfig = DCNOptions()
     train: TrainConfig = TrainConfig()
     cluster: ClusterConfig = ClusterConfig()
+    speed: SpeedConfig = SpeedConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     tracking: TrackingConfig = TrackingConfig()
     nightly: NightlyConfig = NightlyConfig()
@@ -261,6 +281,12 @@ class Config(Section):
         for column, feature in (self.features or {}).items():
             if feature.gpu_cache and (feature.sharding or self.cluster.sharding) == "data_parallel":
                 raise ValueError(f"features.{column}.gpu_cache needs a table that is not copied")
+        return self
+
+    @model_validator(mode="after")
+    def _triton_has_work(self) -> Self:
+        if self.speed.triton and len(getattr(self.model, "cin_layers", ())) < 2:
+            raise ValueError("speed.triton has no effect without a CIN of two layers or more")
         return self
 
     def chosen_shardings(self) -> dict[str, Sharding]:

@@ -53,6 +53,8 @@ def write_config(folder, features=FEATURES, **data):
         "data": {key: str(value) for key, value in data.items()},
         "features": features,
         "model": {"embedding_dim": 6, "hidden_layers": [32, 32]},
+        # Runs are compared across workers and plans, which bfloat16 would round apart.
+        "train": {"precision": "float32"},
     }
     (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
     return folder / "config.yaml"

@@ -5,11 +5,13 @@ from process_group import on_ranks
 from torch.nn import functional as F
 
 from crossfuse.models.batch_norm import GlobalBatchNorm
+from crossfuse.pipeline.train.traffic import Traffic
 
 
 def normalise(x, upstream, sizes):
     own, own_upstream = (t.split(sizes)[dist.get_rank()].clone() for t in (x, upstream))
     layer = GlobalBatchNorm(x.shape[1]).double()
+    layer.sum_over_workers = Traffic(torch.device("cpu"), torch.float32).summed
     output = layer(own.requires_grad_())
     output.backward(own_upstream)
     return [t.detach().numpy() for t in (output, own.grad, layer.weight.grad, layer.running_var)]

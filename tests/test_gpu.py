@@ -80,3 +80,21 @@ def test_a_whole_job_on_ray(config):
     evaluated = crossfuse.evaluate(result.model_uri, config.parent / "test.parquet")
     assert evaluated.metrics["auc"] == pytest.approx(result.metrics["test_auc"], abs=1e-3)
     assert evaluated.metrics["auc"] > 0.75
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [
+        (["speed.overlap=true"], TOLERANCE),
+        (["speed.triton=true"], TOLERANCE),
+        (["speed.compile=true"], TOLERANCE),
+        (["speed.compile=true", "speed.cuda_graphs=true", "speed.triton=true"], TOLERANCE),
+        (["speed.collectives=bfloat16"], 0.03),
+        (["train.precision=bfloat16", "speed.triton=true"], 0.03),
+    ],
+)
+def test_each_option_for_speed_trains_the_same_model(config, options, tolerance):
+    xdeepfm = [*DETERMINISTIC, "model.type=xdeepfm"]
+    plain, fast = (train(make_job(config, *xdeepfm, *o), CARDS, "cuda") for o in ([], options))
+    assert fast.scores == pytest.approx(plain.scores, abs=tolerance)
+    assert fast.stored_scores() == pytest.approx(fast.scores, abs=1e-5)

@@ -53,7 +53,16 @@ def global_batches(reader, workers, epoch=0, first_step=0):
     is_cached=st.booleans(),
 )
 def test_every_row_once_in_batches_that_no_worker_count_or_resume_changes(
-    file_rows, group_rows, batch_size, lanes, shuffle_rows, workers, sorted_labels, resume_at, threads, is_cached
+    file_rows,
+    group_rows,
+    batch_size,
+    lanes,
+    shuffle_rows,
+    workers,
+    sorted_labels,
+    resume_at,
+    threads,
+    is_cached,
 ):
     total = sum(file_rows)
     labels = (np.arange(total) > total // 3).astype(int) if sorted_labels else None

@@ -63,11 +63,11 @@ def train_rank(job, device_type, stop_before, set_up):
         torch.cuda.set_device(device)
     events, weights, step = [], {}, Learner.step
 
-    def watched_step(learner, batch, number, rate_factor):
+    def watched_step(learner, fed, number, rate_factor):
         if number == stop_before:
             raise StoppedError
-        weights[number] = batch.weights.tolist()
-        return step(learner, batch, number, rate_factor)
+        weights[number] = fed.batch.weights.tolist()
+        return step(learner, fed, number, rate_factor)
 
     Learner.step = watched_step
     try:
@@ -75,7 +75,7 @@ def train_rank(job, device_type, stop_before, set_up):
     except StoppedError:
         return events, [], weights
     reader = evaluation_reader(job.test or job.valid, Blueprint.read(job.folder.blueprint).encoders)
-    logits = torch.cat([learner.logits(batch) for batch in reader.batches()])
+    logits = torch.cat([learner.logits(fed) for fed in learner.feed(reader.batches())])
     return events, sigmoid(logits.numpy()), weights
 
 

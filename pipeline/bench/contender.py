@@ -19,15 +19,21 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from crossfuse.pipeline.bench.setting import Setting
 
-LAP_SECONDS = 1.0
+LAP_SECONDS = 2.0
+# One compiles, one records the CUDA graphs, and one replays them.
+COMPILING_RUNS = 3
 
 
 @dataclass(frozen=True)
 class Work:
-    """`run` handles some rows, and says how many. `clock` is what it is timed by."""
+    """`run` handles some rows, and says how many. `clock` is what it is timed by.
+
+    Work that is not `counted` gets neither a warm-up nor a floor.
+    """
 
     run: Callable[[], int]
     clock: Callable[[], float] = time.perf_counter
+    counted: bool = True
 
 
 def main() -> None:
@@ -41,12 +47,13 @@ def main() -> None:
     work = getattr(import_module(f"crossfuse.pipeline.bench.{module}"), function)(
         setting, *arguments
     )
-    print(json.dumps(_warm_up(work)), file=answers)
+    is_compiled = module == "ours" and setting.speed.get("compile", False)
+    print(json.dumps(_warm_up(work, is_compiled) if work.counted else 0), file=answers)
     for _ in sys.stdin:
         print(json.dumps(_lap(work, setting.device)), file=answers)
 
 
-def _warm_up(work: Work) -> float:
+def _warm_up(work: Work, is_compiled: bool) -> float:
     """Gives the matrix products' operations for each row."""
 
     def in_place_product(_: Any, left: torch.Size, right: torch.Size, **__: Any) -> int:
@@ -55,6 +62,9 @@ def _warm_up(work: Work) -> float:
     counted = {torch.ops.aten.addmm_: in_place_product}
     with FlopCounterMode(display=False, custom_mapping=counted) as counter:
         rows = work.run()
+    # Counting keeps torch.compile from running.
+    for _ in range(COMPILING_RUNS * is_compiled):
+        work.run()
     return counter.get_total_flops() / rows
 
 

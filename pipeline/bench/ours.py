@@ -1,7 +1,10 @@
 """crossfuse's own contenders."""
 
+import multiprocessing
+import os
 import time
-from itertools import count, islice
+from collections.abc import Callable
+from itertools import chain, count, cycle, islice
 from pathlib import Path
 
 import torch
@@ -21,44 +24,43 @@ from crossfuse.pipeline.bench.workload import (
 from crossfuse.pipeline.serve.blueprint import Blueprint
 from crossfuse.pipeline.tracking.store import connect
 from crossfuse.pipeline.train.events import TIME_USES
+from crossfuse.pipeline.train.job import Job
+from crossfuse.pipeline.train.process import COLLECTIVE_TIMEOUT, keep_freed_memory, stop_preempting
 from crossfuse.pipeline.train.record import StoredRun
+
+WARM_STEPS = 3
 
 
 def step(setting: Setting, model: str, table_scale: int = 1) -> Work:
     """The trainer's own step, on batches that are already in memory."""
-    from crossfuse.pipeline.train.learner import Learner
-    from crossfuse.pipeline.train.loop import training_reader
+    return Work(_stepper(setting, _job(setting, model, table_scale), join_group(setting)))
 
-    device = join_group_of_one(setting)
-    data = checked_data(setting, model, table_scale)
-    job = StoredRun.create(data, uses_mlflow_server=False).make_job(data)
-    blueprint = Blueprint.read(job.folder.blueprint)
-    learner, numbers = Learner(job, blueprint, device), count(1)
-    learner.tables.initialise()
-    batches = list(islice(training_reader(job, blueprint.encoders).batches(), STORED_BATCHES))
 
-    def run() -> int:
-        number = next(numbers)
-        learner.step(batches[number % len(batches)], number, 1.0)
-        return setting.batch_size
-
-    return Work(run)
+def workers(setting: Setting, model: str, size: int) -> Work:
+    """Steps with their reading, on one thread for each worker. They share one global batch."""
+    job, context = _job(setting, model), multiprocessing.get_context("spawn")
+    for rank in range(1, size):
+        context.Process(target=_follow, args=(setting, job, rank, size), daemon=True).start()
+    run = _worker(setting, job, 0, size)
+    for _ in range(WARM_STEPS):
+        run()
+    return Work(run, counted=False)
 
 
 def reader(setting: Setting, table_scale: int | None) -> Work:
     """An epoch of shuffled and encoded batches, by the processor time of all threads."""
-    made, epochs = (
-        reader_of(checked_data(setting, "dcn", table_scale), long_clicks(setting)),
-        count(),
-    )
+    keep_freed_memory()
+    made = reader_of(checked_data(setting, "dcn", table_scale), long_clicks(setting))
+    epochs = count()
     return Work(lambda: sum(batch.rows for batch in made.batches(next(epochs))), time.process_time)
 
 
-def job(setting: Setting, model: str) -> Work:
+def job(setting: Setting, model: str, steps: int) -> Work:
     """`crossfuse train`, timed from its first step to its last checkpoint."""
-    config = Path(setting.folder, "job.yaml")
+    config, tree = Path(setting.folder, f"job-{steps}.yaml"), config_tree(setting, model)
+    tree["data"]["train"] = str(long_clicks(setting, steps))
+    config.write_text(yaml.safe_dump(tree, sort_keys=False))
     spent: list[float] = []
-    config.write_text(yaml.safe_dump(config_tree(setting, model), sort_keys=False))
 
     def run() -> int:
         result = crossfuse.train(config)
@@ -66,12 +68,59 @@ def job(setting: Setting, model: str) -> Work:
         spent.extend(metrics[name] for name in TIME_USES)
         return result.rows_trained
 
-    return Work(run, lambda: sum(spent))
+    return Work(run, lambda: sum(spent), counted=False)
 
 
-def join_group_of_one(setting: Setting) -> torch.device:
-    on_gpu = setting.device == "cuda"
+def join_group(setting: Setting, rank: int = 0, size: int = 1) -> torch.device:
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", LOCAL_RANK=str(rank))
+    # The others' parent is the first worker.
+    meeting = f"{setting.folder}/group-{os.getppid() if rank else os.getpid()}"
+    device = torch.device("cuda", rank) if setting.device == "cuda" else torch.device("cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     dist.init_process_group(
-        "nccl" if on_gpu else "gloo", store=dist.HashStore(), rank=0, world_size=1
+        "nccl" if device.type == "cuda" else "gloo",
+        store=dist.FileStore(meeting, size),
+        rank=rank,
+        world_size=size,
+        timeout=COLLECTIVE_TIMEOUT,
     )
-    return torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+    return device
+
+
+def _job(setting: Setting, model: str, table_scale: int = 1) -> Job:
+    data = checked_data(setting, model, table_scale)
+    return StoredRun.create(data, uses_mlflow_server=False).make_job(data)
+
+
+def _worker(setting: Setting, job: Job, rank: int, size: int) -> Callable[[], int]:
+    torch.set_num_threads(1)
+    device = join_group(setting, rank, size)
+    stop_preempting()
+    return _stepper(setting, job, device, reads=True)
+
+
+def _follow(setting: Setting, job: Job, rank: int, size: int) -> None:
+    """Between laps it waits in a collective, and it ends with the first worker."""
+    run = _worker(setting, job, rank, size)
+    while True:
+        run()
+
+
+def _stepper(
+    setting: Setting, job: Job, device: torch.device, reads: bool = False
+) -> Callable[[], int]:
+    from crossfuse.pipeline.train.learner import Learner
+    from crossfuse.pipeline.train.loop import training_reader
+
+    blueprint = Blueprint.read(job.folder.blueprint)
+    learner, numbers = Learner(job, blueprint, device), count(1)
+    learner.tables.initialise()
+    batches = chain.from_iterable(map(training_reader(job, blueprint.encoders).batches, count()))
+    fed = learner.feed(batches if reads else cycle(list(islice(batches, STORED_BATCHES))))
+
+    def run() -> int:
+        learner.step(next(fed), next(numbers), 1.0)
+        return setting.batch_size
+
+    return run

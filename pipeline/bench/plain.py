@@ -15,12 +15,14 @@ from crossfuse.models.options import RowShape
 from crossfuse.pipeline.bench import setting as shape
 from crossfuse.pipeline.bench.contender import Work
 from crossfuse.pipeline.bench.setting import Setting
+from crossfuse.pipeline.train.process import keep_freed_memory
 
 MATRIX_SIZE = {"cpu": 2048, "cuda": 8192}
 
 
-def matrix_product(setting: Setting) -> Work:
-    matrix = torch.randn(2 * [MATRIX_SIZE[setting.device]], device=setting.device)
+def matrix_product(setting: Setting, precision: str) -> Work:
+    size, dtype = MATRIX_SIZE[setting.device], getattr(torch, precision)
+    matrix = torch.randn(size, size, dtype=dtype, device=setting.device)
     return Work(lambda: len(matrix @ matrix))
 
 
@@ -34,10 +36,19 @@ def tower(setting: Setting, kind: str, is_fast: bool) -> Work:
     form: Callable[[Tensor], Tensor] = (
         module.to(setting.device) if is_fast else module.to(setting.device).reference
     )
+    is_rounded = is_fast and setting.precision == "bfloat16"
+    if is_fast:
+        keep_freed_memory()
+    if setting.speed.get("triton") and isinstance(module, CIN):
+        from crossfuse.models.kernels.triton_forms import triton_forms
+
+        module.training_kernel = triton_forms
 
     def run() -> int:
         module.zero_grad()
-        form(x0.detach().requires_grad_()).sum().backward()
+        with torch.autocast(setting.device, torch.bfloat16, enabled=is_rounded):
+            logits = form(x0.detach().requires_grad_())
+        logits.sum().backward()
         return len(x0)
 
     return Work(run)
@@ -48,6 +59,7 @@ def decoding(setting: Setting) -> Work:
 
     from crossfuse.pipeline.bench.workload import long_clicks
 
+    keep_freed_memory()
     path = long_clicks(setting)
 
     def run() -> int:
@@ -62,12 +74,12 @@ def eager_torchrec(setting: Setting, model: str) -> Work:
     from torchrec.distributed import DistributedModelParallel
 
     from crossfuse.models.network import Network, table_width
-    from crossfuse.pipeline.bench.ours import join_group_of_one
+    from crossfuse.pipeline.bench.ours import join_group
     from crossfuse.pipeline.bench.workload import config_tree
     from crossfuse.pipeline.config import Config
     from crossfuse.pipeline.train.sharding import TableSharder
 
-    device, stored = join_group_of_one(setting), np.load(setting.batches)
+    device, stored = join_group(setting), np.load(setting.batches)
     config, names = (
         Config.model_validate(config_tree(setting, model)),
         [f"f{n}" for n in range(shape.FIELDS)],

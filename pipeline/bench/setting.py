@@ -1,7 +1,8 @@
 """What all the contenders share. Peers import this too, so it needs only the standard library."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 FIELDS, EMBEDDING_DIM = 39, 16
 CIN_LAYERS, CROSS_LAYERS = [200, 200, 200], 6
@@ -14,13 +15,15 @@ FUXICTR_MODELS = {
 
 @dataclass(frozen=True)
 class Setting:
-    """`fuxictr` is a checkout of that project."""
+    """`fuxictr` is a checkout of that project. `precision` and `speed` are for our contenders."""
 
     folder: str
     batch_size: int
     device: str
     threads: int
     fuxictr: str | None = None
+    precision: str = "float32"
+    speed: dict[str, Any] = field(default_factory=dict)
 
     def clicks(self, split: str) -> Path:
         return Path(self.folder, f"{split}.parquet")

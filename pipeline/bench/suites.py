@@ -3,7 +3,10 @@
 from crossfuse.pipeline.bench.race import Contender
 
 Races = dict[str, list[Contender]]
-SUITES = ("towers", "step", "reader", "job")
+SUITES = ("towers", "step", "reader", "job", "workers", "rows")
+# The last takes a quarter of an hour on two cores.
+USUAL_SUITES = SUITES[:-1]
+JOB_STEPS = 300
 
 
 def races_of(suite: str, peers: str | None, has_fuxictr: bool) -> Races:
@@ -24,11 +27,19 @@ def races_of(suite: str, peers: str | None, has_fuxictr: bool) -> Races:
             f"reader, {encoding}": [Contender("crossfuse", "ours", "reader", (scale,)), decoding]
             for encoding, scale in {"hash": 1, "vocabulary": None}.items()
         }
-    job, step = (
-        Contender(name, "ours", function, ("dcn",))
-        for name, function in (("crossfuse", "job"), ("bare step", "step"))
-    )
-    return {"dcn job": [job, step]}
+    if suite == "job":
+        job = Contender("crossfuse", "ours", "job", ("dcn", JOB_STEPS))
+        return {"dcn job": [job, Contender("bare step", "ours", "step", ("dcn",))]}
+    if suite == "workers":
+        sizes = {"two workers": 2, "one worker": 1}
+        return {
+            f"{model} workers": [
+                Contender(name, "ours", "workers", (model, sizes[name])) for name in sizes
+            ]
+            for model in ("dcn", "drim")
+        }
+    steps = {"rows ×10": 2 * JOB_STEPS, "rows ×1": JOB_STEPS // 5}
+    return {"dcn rows": [Contender(name, "ours", "job", ("dcn", steps[name])) for name in steps]}
 
 
 def _steps(model: str, peers: str | None, has_fuxictr: bool) -> list[Contender]:

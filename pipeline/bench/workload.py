@@ -35,9 +35,9 @@ def write_workload(setting: Setting) -> None:
     )
 
 
-def long_clicks(setting: Setting) -> Path:
-    if not (path := setting.clicks("long")).exists():
-        write_clicks(path, READER_STEPS * setting.batch_size)
+def long_clicks(setting: Setting, steps: int = READER_STEPS) -> Path:
+    if not (path := setting.clicks(f"{steps} steps")).exists():
+        write_clicks(path, steps * setting.batch_size)
     return path
 
 
@@ -59,7 +59,8 @@ def config_tree(setting: Setting, model: str, table_scale: int | None = 1) -> di
         "data": {"label": "click"} | {split: str(setting.clicks(split)) for split in STEPS},
         "features": features,
         "model": options,
-        "train": {"epochs": 1, "batch_size": setting.batch_size},
+        "train": {"epochs": 1, "batch_size": setting.batch_size, "precision": setting.precision},
+        "speed": setting.speed | ({"triton": False} if model == "dcn" else {}),
         "cluster": {"workers": 1, "device": setting.device},
     }
 
@@ -71,6 +72,5 @@ def checked_data(setting: Setting, model: str, table_scale: int | None = 1) -> C
 def reader_of(data: CheckedData, other_file: Path | None = None) -> Reader:
     settings, split = data.config.data, data.splits["train"]
     split = count_split(open_dataset(other_file), split.target) if other_file else split
-    return Reader(
-        split, data.fit().encoders, data.batch_size, settings.lanes, settings.shuffle_rows
-    )
+    sizes = data.batch_size, settings.lanes, settings.shuffle_rows
+    return Reader(split, data.fit().encoders, *sizes, cache=data.config.speed.cache)

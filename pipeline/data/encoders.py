@@ -142,7 +142,11 @@ class BinsEncoder(TableEncoder):
         # Most whole numbers are small counts, whose rows are in a list.
         places = _from_one(values)
         rows = self._rows_of_counts.take(places, mode="clip")
-        if len(others := np.flatnonzero(((places - 1).view(np.uint64) >= LISTED_COUNTS) & _present(values))):
+        if len(
+            others := np.flatnonzero(
+                ((places - 1).view(np.uint64) >= LISTED_COUNTS) & _present(values)
+            )
+        ):
             rows[others] = self._search(as_floats(self.column, values.take(others)))
         return rows
 
@@ -249,7 +253,9 @@ def signed_log(numbers: NDArray[np.float64]) -> NDArray[np.float64]:
 
 def _from_one(integers: pa.Array) -> NDArray[np.int64]:
     """Each integer plus 1, and 0 for a null. Arrow's `fill_null` takes three times as long."""
-    stored = pa.Array.from_buffers(integers.type, len(integers), [None, integers.buffers()[1]], 0, integers.offset)
+    stored = pa.Array.from_buffers(
+        integers.type, len(integers), [None, integers.buffers()[1]], 0, integers.offset
+    )
     places = stored.to_numpy().astype(np.int64)
     places += 1
     places *= _present(integers)

@@ -39,6 +39,7 @@ from crossfuse.pipeline.train.events import (
     Outcome,
     Progress,
     Started,
+    Traced,
 )
 from crossfuse.pipeline.train.record import StoredRun
 
@@ -119,6 +120,8 @@ class Run:
             case EpochEnded():
                 valid = {f"epoch_valid_{name}": value for name, value in event.valid.items()}
                 self._queue(valid | {"epoch_train_loss": event.train_loss}, event.epoch)
+            case Traced():
+                self._outbox.add(partial(self._put, "trace.json.gz", event.trace))
             case Outcome():
                 self._queue(event.metrics | {k: getattr(event, k) for k in _TOTALS}, event.steps)
                 self._outbox.add(partial(self._send_parameters, self._parameters()))
@@ -172,7 +175,7 @@ class Run:
         record = self._record
         parameters = {
             f"{section}.{key}": value
-            for section in ("data", "model", "train", "cluster", "checkpoint")
+            for section in ("data", "model", "train", "cluster", "speed", "checkpoint")
             for key, value in record.config[section].items()
         }
         parameters["train.batch_size"] = record.batch_size
@@ -189,7 +192,7 @@ class Run:
         self._put(FOLDERS_FILE, json.dumps(self._record.train_folders, indent=1).encode())
 
     def _send_start(self, event: Started) -> None:
-        sizes = ("workers", "hosts", "device", "tower_parameters")
+        sizes = ("workers", "hosts", "device", "precision", "tower_parameters")
         self._send_parameters({name: getattr(event, name) for name in sizes})
         self._tag({f"version.{package}": found for package, found in event.versions.items()})
         plan = {"shards": [asdict(placement) for placement in event.plan]}

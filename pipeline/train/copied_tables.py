@@ -1,7 +1,6 @@
 """The optimizer of data-parallel tables, which TorchRec's fused optimizers pass over."""
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from crossfuse.pipeline.train.sharding import EPSILON
@@ -25,14 +24,15 @@ class CopiedTables:
             for name in (["exp_avg", "exp_avg_sq"] if optimizer == "adam" else ["sum"])
         }
 
+    @property
+    def gradient(self) -> Tensor:
+        assert self._weights.grad is not None
+        return self._weights.grad.view(-1, self._width)
+
     @torch.no_grad()
     def step(self, rate: float, number: int) -> None:
-        """Averages the workers' gradients, and applies them. `number` counts the steps from 1."""
-        assert self._weights.grad is not None
-        gradient = self._weights.grad.view(-1, self._width)
-        if dist.is_initialized():
-            dist.all_reduce(gradient)
-            gradient /= dist.get_world_size()
+        """`number` counts the steps from 1."""
+        gradient = self.gradient
         squares = gradient.square()
         if self._optimizer == "adam":
             direction = self.state["exp_avg"].lerp_(gradient, 1 - BETAS[0])

@@ -7,7 +7,13 @@ from crossfuse.pipeline.train.tables import Placement
 
 Metrics = dict[str, float | None]
 # An outcome's fields that together make up the time from the first step to the end.
-TIME_USES = ("data_seconds", "step_seconds", "evaluation_seconds", "checkpoint_seconds")
+TIME_USES = {
+    "data_seconds": "waiting for data",
+    "compute_seconds": "compute",
+    "communication_seconds": "communication",
+    "evaluation_seconds": "evaluation",
+    "checkpoint_seconds": "checkpoints",
+}
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,7 @@ class Started:
     workers: int
     hosts: int
     device: str
+    precision: str
     steps_per_epoch: int
     tower_parameters: int
     plan: list[Placement]
@@ -75,6 +82,13 @@ class Incident:
 
 
 @dataclass(frozen=True)
+class Traced:
+    """A profile in Chrome's format, gzipped."""
+
+    trace: bytes
+
+
+@dataclass(frozen=True)
 class Outcome:
     """The evaluations, by split, are of the best epoch, whose weights are in `checkpoint`."""
 
@@ -85,7 +99,8 @@ class Outcome:
     rows_trained: int
     rows_per_second: float
     data_seconds: float
-    step_seconds: float
+    compute_seconds: float
+    communication_seconds: float
     evaluation_seconds: float
     checkpoint_seconds: float
     peak_memory_mb: float
@@ -101,4 +116,4 @@ class Outcome:
         }
 
 
-Event = Launched | Started | Progress | EpochEnded | Saved | Incident | Outcome
+Event = Launched | Started | Progress | EpochEnded | Saved | Incident | Traced | Outcome

@@ -63,7 +63,7 @@ def _trainer(mailbox: Mailbox, workers: Workers, scratch: str) -> TorchTrainer:
         work,
         train_loop_config={
             "mailbox": mailbox,
-            "threads": workers.cpus_each,
+            "cores": workers.cpus_each,
             "rendezvous": f"{scratch}/rendezvous" if is_local else None,
         },
         torch_config=JoinLater("nccl" if workers.use_gpu else "gloo"),  # type: ignore[arg-type]

@@ -15,6 +15,7 @@ from crossfuse.pipeline.data.batch import Batch
 from crossfuse.pipeline.metrics import Scores
 from crossfuse.pipeline.serve.blueprint import Blueprint
 from crossfuse.pipeline.train.events import Evaluation
+from crossfuse.pipeline.train.feed import Fed, Feed
 from crossfuse.pipeline.train.job import Job
 from crossfuse.pipeline.train.machine import group_hardware
 from crossfuse.pipeline.train.penalty import TablePenalty
@@ -22,7 +23,9 @@ from crossfuse.pipeline.train.process import keep_freed_memory
 from crossfuse.pipeline.train.pulse import PULSE
 from crossfuse.pipeline.train.sharded_tables import ShardedTables
 from crossfuse.pipeline.train.sharding import EPSILON
+from crossfuse.pipeline.train.speed import agreed_precision, training_forward
 from crossfuse.pipeline.train.tables import describe_tables, fitted_rows
+from crossfuse.pipeline.train.traffic import Traffic
 
 _TOWER_OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adam": partial(torch.optim.Adam, fused=True),
@@ -38,15 +41,22 @@ class Learner:
         if device.type == "cuda":
             # Convolutions would use TF32, and score unlike the exported model.
             torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
-        else:
-            keep_freed_memory()
+        keep_freed_memory()
         self.hardware = group_hardware(device)
         tables = describe_tables(job.config, fitted_rows(blueprint.encoders))
-        self.tables = ShardedTables(tables, config, job.batch_size, self.hardware, device)
+        speed = job.config.speed
+        sent_as = speed.collectives if self.hardware.workers > 1 else "float32"
+        self.traffic = traffic = Traffic(device, getattr(torch, sent_as))
+        self.tables = ShardedTables(tables, config, job.batch_size, self.hardware, device, traffic)
+        overlap = device.type == "cpu" if speed.overlap is None else speed.overlap
+        self.feed = Feed(self.tables, traffic, device, overlap)
         self.tables.earlier_steps = job.warm_start.table_steps if job.warm_start else 0
 
         torch.manual_seed(config.seed)
         self.network = Network(blueprint.encoders.shape, blueprint.options).to(device)
+        self.precision, self.has_native_precision = agreed_precision(config.precision, device)
+        self.network.trains_in_bfloat16 = self.precision == "bfloat16"
+        self._forward = training_forward(self.network, speed, traffic, job.batch_size)
         positives = job.train.positive_weight
         # Dropping negatives raises the odds by this much. Only the loss adds it, so the network
         # learns the true odds.
@@ -67,15 +77,14 @@ class Learner:
         # A full batch's weight, also for the short last one: every row counts the same.
         self._batch_weight = batch_rows * job.train.weight / job.train.rows
 
-    def step(self, batch: Batch, number: int, rate_factor: float) -> Tensor:
+    def step(self, fed: Fed, number: int, rate_factor: float) -> Tensor:
         """Trains step `number`, from 1. Gives this worker's summed loss, weight and rows."""
         self._seed_dropout(number)
         table_rate = self._config.table_learning_rate * rate_factor
         self.tables.set_rate(table_rate)
-        batch = batch.to(self.device)
-        looked_up = self.tables.look_up(batch, table_width(self._options))
-        sums = looked_up.detach().requires_grad_()
-        logits = self.network(sums, batch.bag_sizes, batch.numbers)
+        batch, looked_up = fed.batch, self.tables.look_up(fed, table_width(self._options))
+        sums = looked_up.sums.detach().requires_grad_()
+        logits = self._forward(sums, batch.bag_sizes, batch.numbers)
         loss = F.binary_cross_entropy_with_logits(
             logits + self._sampling_shift, batch.labels, batch.weights, reduction="sum"
         )
@@ -83,10 +92,14 @@ class Learner:
         # TorchRec averages gradients over the workers, and these are parts of a sum.
         workers, width = self.hardware.workers, self._options.embedding_dim
         (loss * (workers / self._batch_weight)).backward()
-        if looked_up.requires_grad and sums.grad is not None:
+        if looked_up.sent and sums.grad is not None:
             decays = self._penalty.decays(batch)[..., None]
             sums.grad[..., :width].addcmul_(decays, sums.detach()[..., :width], value=workers)
-            looked_up.backward(sums.grad)
+            with self.traffic.timed():
+                looked_up.sums.backward(sums.grad)
+        finish_averaging = self.traffic.start_averaging(self._gradient)
+        looked_up.update_rows()
+        finish_averaging()
         self.tables.update_copies(table_rate, number)
         self._update_towers(self._config.learning_rate * rate_factor)
         return torch.stack([loss.detach(), batch.weights.sum(), loss.new_full((), batch.rows)])
@@ -100,9 +113,6 @@ class Learner:
         generator.manual_seed(int(seeds.generate_state(1)[0]))
 
     def _update_towers(self, rate: float) -> None:
-        if self.hardware.workers > 1:
-            dist.all_reduce(self._gradient)
-            self._gradient /= self.hardware.workers
         if limit := self._config.clip_norm:
             self._gradient *= (limit / self._gradient.norm()).clamp(max=1)
         self._optimizer.param_groups[0]["lr"] = rate
@@ -110,18 +120,19 @@ class Learner:
         self._gradient.zero_()
 
     @torch.no_grad()
-    def logits(self, batch: Batch) -> Tensor:
+    def logits(self, fed: Fed) -> Tensor:
         self.network.eval()
-        batch = batch.to(self.device)
-        sums = self.tables.look_up(batch, table_width(self._options))
-        logits = self.network(sums, batch.bag_sizes, batch.numbers)
+        with self.traffic.unrounded():
+            sums = self.tables.look_up(fed, table_width(self._options)).sums
+        logits = self.network(sums, fed.batch.bag_sizes, fed.batch.numbers)
         self.network.train()
         return logits.cpu()
 
     def evaluate(self, batches: Iterable[Batch]) -> Evaluation:
         own = Scores()
-        for batch in PULSE.reading(batches):
-            own.update(self.logits(batch).numpy(), batch.labels.numpy(), batch.weights.numpy())
+        for fed in self.feed(PULSE.reading(batches)):
+            scored = self.logits(fed), fed.batch.labels, fed.batch.weights
+            own.update(*(values.cpu().numpy() for values in scored))
         own.totals()
         everyone = [own] * dist.get_world_size()
         dist.all_gather_object(everyone, own)

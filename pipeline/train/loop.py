@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from importlib.metadata import version
 
 import fbgemm_gpu
@@ -19,16 +20,19 @@ from crossfuse.pipeline.train.events import (
     EpochEnded,
     Evaluation,
     Event,
+    Incident,
     Outcome,
     Progress,
     Started,
 )
+from crossfuse.pipeline.train.feed import Fed
 from crossfuse.pipeline.train.job import Job
 from crossfuse.pipeline.train.learner import Learner
 from crossfuse.pipeline.train.machine import peak_memory_mb
 from crossfuse.pipeline.train.pulse import PULSE
 from crossfuse.pipeline.train.schedule import Schedule
 from crossfuse.pipeline.train.state import Sums, TrainingState
+from crossfuse.pipeline.train.trace import traced
 
 # Steps between looks at the loss. Each look waits for every worker and device.
 LOOK_STEPS = 10
@@ -39,19 +43,29 @@ EVALUATION_ROWS_PER_WORKER = 2048
 Report = Callable[[Event], None]
 
 
-def run_training(job: Job, device: torch.device, report: Report) -> Learner:
-    """Runs on every worker, from the job's latest whole checkpoint if it has one."""
+def run_training(job: Job, device: torch.device, report: Report, readers: int = 1) -> Learner:
+    """Runs on every worker, from the job's latest whole checkpoint if it has one.
+
+    `readers` is how many threads may read.
+    """
     blueprint = Blueprint.read(job.folder.blueprint)
     learner = Learner(job, blueprint, device)
-    reader = training_reader(job, blueprint.encoders)
+    reader = replace(training_reader(job, blueprint.encoders), threads=readers)
     with Checkpointer(job, learner, report) as checkpointer:
         state = checkpointer.resume()
         schedule = Schedule(job.config.train, reader.order.steps, state.standing)
         report(_started(learner, schedule, state))
+        if not learner.has_native_precision:
+            report(Incident("Not every worker has bfloat16 instructions. float32 is far faster."))
 
+        is_traced = job.config.speed.profile and dist.get_rank() == 0
         while not schedule.finished:
-            _train_epoch(learner, reader, schedule, state, checkpointer, report)
-            valid = _evaluate(learner, job.valid, blueprint.encoders, state)
+            epoch, done = divmod(state.step, schedule.steps_per_epoch)
+            batches = learner.feed(PULSE.reading(reader.batches(epoch, done)))
+            if is_traced:
+                batches, is_traced = traced(batches, schedule.steps_per_epoch - done, report), False
+            _train_epoch(learner, batches, schedule, state, checkpointer, report)
+            valid = _evaluate(learner, job.valid, reader, state)
             _require_finite("validation", valid.metrics["logloss"], state.step)
             if is_best := schedule.end_epoch(valid.metrics):
                 state.best_valid = valid
@@ -66,7 +80,7 @@ def run_training(job: Job, device: torch.device, report: Report) -> Learner:
     assert state.best_valid is not None and state.best_checkpoint is not None
     evaluations = {"valid": state.best_valid}
     if job.test is not None:
-        evaluations["test"] = _evaluate(learner, job.test, blueprint.encoders, state)
+        evaluations["test"] = _evaluate(learner, job.test, reader, state)
     outcome = Outcome(
         state.standing.epochs_done,
         state.standing.best_epoch,
@@ -75,7 +89,9 @@ def run_training(job: Job, device: torch.device, report: Report) -> Learner:
         state.total.rows,
         state.total.rows_per_second,
         state.total.waited,
-        state.total.seconds - state.total.waited,
+        # On a GPU the three overlap.
+        max(state.total.seconds - state.total.waited - state.total.talked, 0),
+        state.total.talked,
         state.evaluation_seconds,
         state.checkpoint_seconds,
         peak_memory_mb(device),
@@ -88,18 +104,19 @@ def run_training(job: Job, device: torch.device, report: Report) -> Learner:
 
 def _train_epoch(
     learner: Learner,
-    reader: Reader,
+    batches: Iterable[Fed],
     schedule: Schedule,
     state: TrainingState,
     checkpointer: Checkpointer,
     report: Report,
 ) -> None:
     """Trains what is left of the current epoch."""
-    epoch, steps = state.standing.epochs_done, schedule.steps_per_epoch
+    steps, traffic = schedule.steps_per_epoch, learner.traffic
     report_steps = LOOK_STEPS * math.ceil(steps / LOOK_STEPS / REPORTS_PER_EPOCH)
     recent, since = torch.zeros(3, dtype=torch.float64, device=learner.device), time.perf_counter()
     waited = PULSE.waited
-    for batch in PULSE.reading(reader.batches(epoch, state.step - epoch * steps)):
+    traffic.take_seconds()
+    for batch in batches:
         factor = schedule.rate_factor(state.step)
         state.step = step = state.step + 1
         recent += learner.step(batch, step, factor)
@@ -107,12 +124,12 @@ def _train_epoch(
         is_reported = step == 1 or is_last or step % report_steps == 0
         if not (is_reported or step % LOOK_STEPS == 0 or checkpointer.is_numbered(step)):
             continue
-        totals = torch.cat([recent, recent.new_tensor([PULSE.waited - waited])])
-        dist.all_reduce(totals)
-        loss, weight, rows, all_waited = totals.tolist()
+        idle = recent.new_tensor([PULSE.waited - waited, traffic.take_seconds()]) / traffic.workers
+        dist.all_reduce(totals := torch.cat([recent, idle]))
+        loss, weight, rows, *idle_seconds = totals.tolist()
         _require_finite("training", loss, step)
         now = time.perf_counter()
-        state.unreported += Sums(loss, weight, int(rows), now - since, all_waited / reader.workers)
+        state.unreported += Sums(loss, weight, int(rows), now - since, *idle_seconds)
         recent, since, waited = torch.zeros_like(recent), now, PULSE.waited
         if is_reported:
             sums, rate = state.unreported, factor * schedule.config.learning_rate
@@ -125,11 +142,10 @@ def _train_epoch(
             since = time.perf_counter()
 
 
-def _evaluate(
-    learner: Learner, split: Split, encoders: Encoders, state: TrainingState
-) -> Evaluation:
+def _evaluate(learner: Learner, split: Split, like: Reader, state: TrainingState) -> Evaluation:
     start = time.perf_counter()
-    evaluation = learner.evaluate(evaluation_reader(split, encoders).batches())
+    reader = replace(evaluation_reader(split, like.encoders), cache=like.cache)
+    evaluation = learner.evaluate(reader.batches())
     state.evaluation_seconds += time.perf_counter() - start
     return evaluation
 
@@ -140,6 +156,7 @@ def _started(learner: Learner, schedule: Schedule, state: TrainingState) -> Star
         learner.hardware.workers,
         learner.hardware.hosts,
         learner.device.type,
+        learner.precision,
         schedule.steps_per_epoch,
         sum(parameter.numel() for parameter in learner.network.parameters()),
         learner.tables.placements,
@@ -152,7 +169,16 @@ def _started(learner: Learner, schedule: Schedule, state: TrainingState) -> Star
 def training_reader(job: Job, encoders: Encoders) -> Reader:
     data, seed = job.config.data, job.config.train.seed
     place = dist.get_rank(), dist.get_world_size()
-    return Reader(job.train, encoders, job.batch_size, data.lanes, data.shuffle_rows, seed, *place)
+    return Reader(
+        job.train,
+        encoders,
+        job.batch_size,
+        data.lanes,
+        data.shuffle_rows,
+        seed,
+        *place,
+        cache=job.config.speed.cache,
+    )
 
 
 def evaluation_reader(split: Split, encoders: Encoders) -> Reader:

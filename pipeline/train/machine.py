@@ -1,13 +1,17 @@
-"""The memory that workers have."""
+"""What the workers' machines have."""
 
 import resource
 import socket
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from crossfuse.pipeline.memory import host_memory
+
+CORES_TO_SPARE_ONE, MOST_READERS = 6, 8
+_BFLOAT16_FLAGS = {"avx512_bf16", "amx_bf16"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,27 @@ class Hardware:
 
 def gpu_memory(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+
+
+def multiplies_bfloat16(device: torch.device) -> bool:
+    """In hardware. Elsewhere torch does it in software, far slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(_BFLOAT16_FLAGS & set(Path("/proc/cpuinfo").read_text().split()))
+
+
+def chosen_precision(wanted: str, device: str, has_bfloat16: bool) -> str:
+    """On GPUs bfloat16 is not the default, because it has never run on one."""
+    if wanted != "auto":
+        return wanted
+    return "bfloat16" if has_bfloat16 and device == "cpu" else "float32"
+
+
+def share_cores(cores: int, device: torch.device) -> tuple[int, int]:
+    """A worker's threads for torch, and for its reader. docs/performance.md gives the reasons."""
+    if device.type == "cuda":
+        return 1, min(max(cores - 1, 1), MOST_READERS)
+    return cores - (cores >= CORES_TO_SPARE_ONE), 1
 
 
 def local_hardware(workers: int, per_host: int, use_gpu: bool) -> Hardware:

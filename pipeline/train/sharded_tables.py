@@ -2,7 +2,8 @@
 
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,9 +28,30 @@ from crossfuse.pipeline.train.sharding import (
     unsharded_tables,
 )
 from crossfuse.pipeline.train.tables import Table
+from crossfuse.pipeline.train.traffic import Traffic
+
+if TYPE_CHECKING:
+    from crossfuse.pipeline.train.feed import Fed
 
 INITIAL_STD = 1e-4
 INITIAL_BLOCK_ROWS = 1 << 14
+
+
+class LookedUp(NamedTuple):
+    """`sums` are each field's summed rows: [rows, fields, width].
+
+    `owned` is what this worker looked up for everyone, and `sent` the same, cut from its graph. So
+    sending the gradients back and updating the rows are two passes, and can be timed apart.
+    """
+
+    sums: Tensor
+    owned: list[Tensor]
+    sent: list[Tensor]
+
+    def update_rows(self) -> None:
+        for owned, sent in zip(self.owned, self.sent, strict=True):
+            if owned.requires_grad:
+                owned.backward(sent.grad)
 
 
 class ShardedTables:
@@ -45,8 +67,10 @@ class ShardedTables:
         batch_size: int,
         hardware: Hardware,
         device: torch.device,
+        traffic: Traffic,
     ) -> None:
         self._tables = tables
+        self._traffic = traffic
         self._config = config
         self._fields = [f"f{n}" for n in range(sum(len(table.fields) for table in tables))]
         plan = _agreed_plan(tables, config, batch_size, hardware)
@@ -58,7 +82,7 @@ class ShardedTables:
             unsharded_tables(tables),
             device=device,
             plan=plan,
-            sharders=[TableSharder(config)],
+            sharders=[TableSharder(config, traffic.codecs())],
             init_data_parallel=False,
         )
         self._collection = self._model.module["tables"]
@@ -73,16 +97,31 @@ class ShardedTables:
             if kernel.config.compute_kernel.value == "dense"
         }
 
-    def look_up(self, batch: Batch, width: int) -> Tensor:
-        """Each field's summed rows: [rows, fields, width]."""
+    def distribute(self, batch: Batch, counts: list[int]) -> tuple[Any, Any]:
+        """Starts sending the ids, of which each field has `counts`. `Feed` sees that through."""
         if not self._fields:
-            return batch.numbers.new_zeros(batch.rows, 0, width)
-        bags = KeyedJaggedTensor(self._fields, batch.ids, lengths=batch.lengths.flatten())
-        pooled = self._collection(bags).wait()
+            return None, None
+        bags = KeyedJaggedTensor(
+            self._fields,
+            batch.ids,
+            lengths=batch.lengths.flatten(),
+            stride=batch.lengths.shape[1],
+            length_per_key=counts,
+        )
+        context = self._collection.create_context()
+        return context, self._collection.input_dist(context, bags)
+
+    def look_up(self, fed: "Fed", width: int) -> "LookedUp":
+        if not self._fields:
+            return LookedUp(fed.batch.numbers.new_zeros(fed.batch.rows, 0, width), [], [])
+        owned = self._collection.compute(fed.context, fed.ids)
+        sent = [values.detach().requires_grad_(torch.is_grad_enabled()) for values in owned]
+        with self._traffic.timed():
+            pooled = self._collection.output_dist(fed.context, sent).wait()
         sums = pooled.values().unflatten(1, (len(self._fields), -1))
         if (keys := pooled.keys()) != self._fields:
-            sums = sums[:, [keys.index(field) for field in self._fields]]
-        return sums[: batch.rows, :, :width]
+            sums = sums.index_select(1, _places(tuple(keys), sums.device))
+        return LookedUp(sums[: fed.batch.rows, :, :width], owned, sent)
 
     def set_rate(self, rate: float) -> None:
         """The fused kernels read it at the lookup, and update their rows in the backward pass."""
@@ -92,6 +131,7 @@ class ShardedTables:
 
     def update_copies(self, rate: float, step: int) -> None:
         for optimizer in self._copied.values():
+            self._traffic.start_averaging(optimizer.gradient)()
             optimizer.step(rate, self.earlier_steps + step)
 
     def blocks(self, copies: bool = True) -> dict[Block, Tensor]:
@@ -132,6 +172,11 @@ class ShardedTables:
         rows = [shard.local_rows for shard in kernel.config.embedding_tables]
         state = {name: values.split(rows) for name, values in self._copied[kernel].state.items()}
         return [{name: state[name][place] for name in state} for place in range(len(rows))]
+
+
+@cache
+def _places(keys: tuple[str, ...], device: torch.device) -> Tensor:
+    return torch.tensor([int(key[1:]) for key in keys]).argsort().to(device)
 
 
 def _without_ddp(lookup: Any) -> Any:

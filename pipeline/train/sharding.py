@@ -42,14 +42,15 @@ _FUSED_OPTIMIZERS = {
 class TableSharder(EmbeddingBagCollectionSharder):
     """Offers only the shardings that all train the same model with the chosen optimizer."""
 
-    def __init__(self, config: TrainConfig) -> None:
+    def __init__(self, config: TrainConfig, codecs: dict[str, Any] | None = None) -> None:
         self.optimizer = config.table_optimizer
         super().__init__(
             fused_params={
                 "optimizer": _FUSED_OPTIMIZERS[self.optimizer],
                 "learning_rate": config.table_learning_rate,
                 "eps": EPSILON,
-            }
+            },
+            qcomm_codecs_registry=codecs,
         )
 
     def sharding_types(self, compute_device_type: str) -> list[str]:

@@ -8,13 +8,14 @@ from crossfuse.pipeline.train.schedule import Standing
 
 @dataclass(frozen=True)
 class Sums:
-    """Over some steps, and all of the workers. Of `seconds`, each `waited` so long for data."""
+    """Over some steps and all workers. Of `seconds`, the mean one `waited` for data or `talked`."""
 
     loss: float = 0.0
     weight: float = 0.0
     rows: int = 0
     seconds: float = 0.0
     waited: float = 0.0
+    talked: float = 0.0
 
     def __add__(self, other: "Sums") -> "Sums":
         return Sums(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))

@@ -72,7 +72,10 @@ def floats_per_weight(optimizer: str, width: int) -> float:
 
 
 def check_device_options(config: Config, use_gpu: bool) -> None:
-    """Refuses the table options that this kind of device can't honour."""
+    """Refuses the options that this kind of device can't honour."""
+    for key in ("triton", "cuda_graphs"):
+        if getattr(config.speed, key) and not use_gpu:
+            raise InputError(f"speed.{key} needs GPU workers. Set it to false.")
     for column, feature in (config.features or {}).items():
         if feature.gpu_cache and not use_gpu:
             raise InputError(f"features.{column}.gpu_cache needs GPU workers. Set it to null.")

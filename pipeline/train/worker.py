@@ -28,7 +28,7 @@ def work(arguments: dict[str, Any]) -> None:
     mailbox, rank = arguments["mailbox"], ray.train.get_context().get_world_rank()
     threading.Thread(target=_send_heartbeats, args=(mailbox, rank), daemon=True).start()
     try:
-        _train(mailbox, rank, arguments["threads"], arguments["rendezvous"])
+        _train(mailbox, rank, arguments["cores"], arguments["rendezvous"])
     except (InputError, RunError):
         raise
     except Exception:
@@ -37,7 +37,7 @@ def work(arguments: dict[str, Any]) -> None:
         raise
 
 
-def _train(mailbox: Mailbox, rank: int, threads: int, rendezvous: str | None) -> None:
+def _train(mailbox: Mailbox, rank: int, cores: int, rendezvous: str | None) -> None:
     parcel = mailbox.check_in()
     import torch
     from ray.train.torch import get_device
@@ -52,14 +52,16 @@ def _train(mailbox: Mailbox, rank: int, threads: int, rendezvous: str | None) ->
     if problems := installed_stack().problems(device.type == "cuda"):
         raise RunError(f"On {socket.gethostname()}: {problems[0]}")
     from crossfuse.pipeline.train.loop import run_training
+    from crossfuse.pipeline.train.machine import share_cores
 
+    threads, readers = share_cores(cores, device)
     torch.set_num_threads(threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     join_group(device, rendezvous)
     if device.type == "cpu":
         stop_preempting()
-    run_training(job, device, mailbox.post if rank == 0 else lambda event: None)
+    run_training(job, device, mailbox.post if rank == 0 else lambda event: None, readers)
 
 
 def _send_heartbeats(mailbox: Mailbox, rank: int) -> None:

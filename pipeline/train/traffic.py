@@ -1,0 +1,99 @@
+"""What workers send each other in a step: in which precision, and for how long."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torchrec.distributed.types import CommOp, NoOpQuantizedCommCodec, QuantizedCommCodecs
+
+
+class Traffic:
+    """A wait for a slower worker counts as communication too."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self.workers = dist.get_world_size()
+        self._on_gpu = device.type == "cuda"
+        self._seconds = 0.0
+        self._spans: list[list[torch.cuda.Event]] = []
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        """A GPU runs behind the host, so there its own clock times the block."""
+        if self.workers == 1:
+            yield
+        elif self._on_gpu:
+            span = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+            span[0].record()
+            yield
+            span[1].record()
+            self._spans.append(span)
+        else:
+            start = time.perf_counter()
+            yield
+            self._seconds += time.perf_counter() - start
+
+    @contextmanager
+    def unrounded(self) -> Iterator[None]:
+        dtype, self.dtype = self.dtype, torch.float32
+        try:
+            yield
+        finally:
+            self.dtype = dtype
+
+    def codecs(self) -> dict[str, QuantizedCommCodecs] | None:
+        """What makes TorchRec send looked-up rows and their gradients in this precision."""
+        if self.dtype == torch.float32:
+            return None
+        pooled = CommOp.POOLED_EMBEDDINGS_ALL_TO_ALL, CommOp.POOLED_EMBEDDINGS_REDUCE_SCATTER
+        return {op.name: QuantizedCommCodecs(_Codec(self), _Codec(self)) for op in pooled}
+
+    def take_seconds(self) -> float:
+        """Since the last call. It waits for the GPU, so it has no place in a step."""
+        seconds, self._seconds = self._seconds, 0.0
+        while self._spans:
+            start, end = self._spans.pop()
+            end.synchronize()
+            seconds += start.elapsed_time(end) / 1000
+        return seconds
+
+    def summed(self, values: Tensor) -> Tensor:
+        """For a few numbers, gathering takes half the round trips of an all-reduce."""
+        gathered = [torch.empty_like(values) for _ in range(self.workers)]
+        with self.timed():
+            dist.all_gather(gathered, values)
+        return torch.stack(gathered).sum(0)
+
+    def start_averaging(self, gradient: Tensor) -> Callable[[], None]:
+        """Gives what finishes the job, in place."""
+        if self.workers == 1:
+            return lambda: None
+        sent = gradient.div_(self.workers).to(self.dtype)
+        work = dist.all_reduce(sent, async_op=True)
+
+        def finish() -> None:
+            with self.timed():
+                work.wait()
+            gradient.copy_(sent)
+
+        return finish
+
+
+class _Codec(NoOpQuantizedCommCodec):
+    """TorchRec's own would round evaluations too, and give gloo float16, which underflows."""
+
+    def __init__(self, traffic: Traffic) -> None:
+        self._traffic = traffic
+
+    @property
+    def quantized_dtype(self) -> torch.dtype:
+        return self._traffic.dtype
+
+    def encode(self, values: Tensor, ctx: None = None) -> Tensor:
+        return values.to(self._traffic.dtype)
+
+    def decode(self, values: Tensor, ctx: None = None) -> Tensor:
+        return values.float()
