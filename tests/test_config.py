@@ -159,6 +159,7 @@ def test_the_reference_lists_every_key():
         "model.": [field.name for options in CATALOG.values() for field in fields(options)],
         "train.": schema.TrainConfig.model_fields,
         "cluster.": schema.ClusterConfig.model_fields,
+        "speed.": schema.SpeedConfig.model_fields,
         "checkpoint.": schema.CheckpointConfig.model_fields,
         "tracking.": schema.TrackingConfig.model_fields,
         "nightly.": schema.NightlyConfig.model_fields,

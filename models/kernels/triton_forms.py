@@ -75,8 +75,8 @@ def form_slopes_kernel(
 
 @triton.jit
 def x_slopes_kernel(
-    x: tensor, forms_by_pair: tensor, grad: tensor, low: tensor, high: tensor, slopes: tensor, N: tensor,
-    K: tl.constexpr, P: tl.constexpr, SIZE: tl.constexpr,
+    x: tensor, forms_by_pair: tensor, grad: tensor, low: tensor, high: tensor, slopes: tensor,
+    N: tensor, K: tl.constexpr, P: tl.constexpr, SIZE: tl.constexpr,
     FORMS: tl.constexpr, PAIRS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)

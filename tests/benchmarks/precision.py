@@ -1,0 +1,80 @@
+"""Test AUC in bfloat16 and in float32, from an untouched `init` config, seed by seed.
+
+python tests/benchmarks/precision.py DATA.parquet --label COL [--ignore COL] [--seeds 5]
+
+Without bfloat16 instructions, each such product is made in float32 from the rounded factors, and
+rounded again. The hardware does the same, and torch's own stand-in is a hundred times slower.
+"""
+
+import argparse
+import tempfile
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import torch
+from quality import write_splits
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+import crossfuse
+from crossfuse.pipeline.bench.ours import join_group
+from crossfuse.pipeline.bench.setting import Setting
+from crossfuse.pipeline.config_file import load_config
+from crossfuse.pipeline.train.loop import run_training
+from crossfuse.pipeline.train.machine import multiplies_bfloat16
+from crossfuse.pipeline.train.prepare import check_data
+from crossfuse.pipeline.train.record import StoredRun
+
+aten = torch.ops.aten
+PRODUCTS = [aten.mm, aten.addmm, aten.bmm, aten.convolution, aten.convolution_backward]
+
+
+class RoundedProducts(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        if function in [p.default for p in PRODUCTS] and arguments[0].dtype == torch.bfloat16:
+            exact = function(*tree_map_only(torch.Tensor, torch.Tensor.float, arguments))
+            return tree_map_only(torch.Tensor, torch.Tensor.bfloat16, exact)
+        return function(*arguments, **keywords or {})
+
+
+def auc_of(config, overrides, device):
+    data, events = check_data(load_config(config, overrides)), []
+    is_emulated = data.config.train.precision == "bfloat16" and not multiplies_bfloat16(device)
+    with RoundedProducts() if is_emulated else nullcontext():
+        run_training(StoredRun.create(data, False).make_job(data), device, events.append)
+    return events[-1].metrics["test_auc"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data")
+    parser.add_argument("--label", required=True)
+    parser.add_argument("--ignore", action="append", default=[])
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        paths, config = write_splits(options.data, Path(scratch)), Path(scratch, "config.yaml")
+        crossfuse.init(paths["train"], options.label, config, ignore=options.ignore)
+        device = join_group(Setting(scratch, 0, options.device, 1))
+        shared = [f"data.{split}={paths[split]}" for split in ("valid", "test")]
+        for model in ("dcn", "drim"):
+            aucs = {"float32": [], "bfloat16": []}
+            for seed in range(options.seeds):
+                for precision, found in aucs.items():
+                    own = [
+                        f"model.type={model}",
+                        f"train.seed={seed}",
+                        f"checkpoint.path={scratch}",
+                    ]
+                    found.append(
+                        auc_of(config, [*shared, *own, f"train.precision={precision}"], device)
+                    )
+            means = ", ".join(f"{name} {np.mean(found):.4f}" for name, found in aucs.items())
+            gaps = np.subtract(aucs["bfloat16"], aucs["float32"]).round(4)
+            print(f"{model}: {means}; by seed {gaps}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
