@@ -41,12 +41,13 @@ class Measurement:
 
 @dataclass(frozen=True)
 class BenchResult:
-    """`precision` is crossfuse's. `gflops` is the machine's rate in that, and in float32."""
+    """`precision` is crossfuse's. `gflops` is the machine's rate in that, and in the others'."""
 
     device: str
     threads: int
     batch_size: int
     precision: str
+    speed: dict[str, Any]
     gflops: dict[str, float]
     measurements: list[Measurement]
 
@@ -87,8 +88,9 @@ def bench(
         setting = Setting(folder, batch_size, device, threads, checkout, precision, speed)
         write_workload(setting)
         log.info("The machine's rate")
+        theirs = "tf32" if device == "cuda" else "float32"
         flops = {
-            kind: _machine_rate(setting, kind, repeats) for kind in sorted({"float32", precision})
+            kind: _machine_rate(setting, kind, repeats) for kind in sorted({theirs, precision})
         }
         measurements = []
         for suite in dict.fromkeys(suites or usual):
@@ -97,10 +99,10 @@ def bench(
                 results = race(contenders, setting, repeats)
                 for contender, laps in zip(contenders, results, strict=True):
                     is_ours = contender.module == "ours" or laps is results[0]
-                    rate = flops[precision if is_ours else "float32"]
+                    rate = flops[precision if is_ours else theirs]
                     measurements.append(_measured(work, contender.name, laps, results[0], rate))
     gflops = {kind: rate / 1e9 for kind, rate in flops.items()}
-    return BenchResult(device, threads, batch_size, precision, gflops, measurements)
+    return BenchResult(device, threads, batch_size, precision, speed, gflops, measurements)
 
 
 def _options(overrides: Sequence[str], device: str) -> tuple[str, dict[str, Any]]:

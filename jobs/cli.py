@@ -63,10 +63,19 @@ def demo(
 @app.command()
 def init(
     data: Data,
-    label: Annotated[str, Option(metavar="COL", help="The column to predict, with two classes.")],
+    label: Annotated[
+        list[str],
+        Option(metavar="COL", help="To predict: two classes, or an amount. Repeat for more."),
+    ],
     output: Annotated[str, Option("--output", "-o", metavar="CONFIG", help="The file to write.")],
     ignore: Annotated[
         list[str] | None, Option(metavar="COL", help="A column to leave out. Repeat for more.")
+    ] = None,
+    text: Annotated[
+        list[str] | None, Option(metavar="COL", help="A column of text. Repeat for more.")
+    ] = None,
+    task: Annotated[
+        str | None, Option(help="classification or regression. Default: by the label.")
     ] = None,
     positive: Annotated[
         str | None, Option(metavar="CLASS", help="Default: 1, true or yes, else the rarer class.")
@@ -85,6 +94,8 @@ def init(
             label,
             output,
             ignore=ignore or (),
+            text=text or (),
+            task=task,  # type: ignore[arg-type]
             positive=positive,
             weight=weight,
             time=time,

@@ -7,6 +7,7 @@ from pathlib import Path
 from crossfuse.pipeline.config import Config
 from crossfuse.pipeline.config_file import load_config
 from crossfuse.pipeline.data.encoders import RESERVED_ROWS
+from crossfuse.pipeline.data.fields import model_fields
 from crossfuse.pipeline.errors import InputError, RunError
 from crossfuse.pipeline.stack import installed_stack
 from crossfuse.pipeline.train.machine import Hardware, local_hardware
@@ -87,7 +88,7 @@ def _stated_rows(config: Config) -> dict[str, int]:
     if config.features is None:
         raise InputError("With --no-data, the config must list its features.")
     rows = {}
-    for column, feature in config.features.items():
+    for column, feature in model_fields(config)[0].items():
         if feature.encoding == "exact":
             raise InputError(f"Only the data can size the table of {column!r}. Drop --no-data.")
         if feature.encoding in ("vocabulary", "hash", "bins"):

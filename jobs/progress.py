@@ -55,13 +55,14 @@ class TrainingDisplay:
             case Progress():
                 self._show_progress(event)
             case EpochEnded():
-                valid = event.valid
-                log.info(
-                    f"epoch {event.epoch}: train loss {event.train_loss:.4f}, valid loss "
-                    f"{figure(valid['logloss'])}, valid AUC {figure(valid['auc'])}"
-                    + " (best)"
-                    * event.is_best
-                )
+                names = {"logloss": "loss", "auc": "AUC", "rmse": "RMSE", "mae": "MAE"}
+                valid = [
+                    f"valid {n} {figure(event.valid[k])}"
+                    for k, n in names.items()
+                    if k in event.valid
+                ]
+                figures = ", ".join([f"train loss {event.train_loss:.4f}", *valid])
+                log.info(f"epoch {event.epoch}: {figures}" + " (best)" * event.is_best)
             case Outcome():
                 show_time(event)
 

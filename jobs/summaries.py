@@ -38,9 +38,10 @@ def counted(count: int, noun: str) -> str:
 
 
 def of_init(result: "InitResult") -> str:
+    task = "a regression" if result.positive is None else f"positive class {result.positive!r}"
     lines = [
         f"Wrote {result.config}: {counted(len(result.features), 'feature')}, "
-        f"{counted(result.rows, 'row')}, positive class {result.positive!r}."
+        f"{counted(result.rows, 'row')}, {task}."
     ]
     lines += [f"Left out {column!r}: {reason}." for column, reason in result.left_out.items()]
     return "\n".join([*lines, f"Next: {_command('train', result.config)}"])
@@ -105,8 +106,10 @@ def of_demo_nightly(result: "NightlyDemoResult") -> str:
 
 
 def _nights_table(nights: "Sequence[Night]") -> str:
-    rows = [["night", "status", "start", "model", "log loss", "champion's", "AUC", "champion's"]]
-    metrics = ["logloss", "champion_logloss", "auc", "champion_auc"]
+    is_regression = any("rmse" in night.metrics for night in nights)
+    loss, title = ("rmse", "RMSE") if is_regression else ("logloss", "log loss")
+    rows = [["night", "status", "start", "model", title, "champion's", "AUC", "champion's"]]
+    metrics = [loss, f"champion_{loss}", "auc", "champion_auc"]
     for night in nights:
         figures = [figure(night.metrics[m]) if m in night.metrics else "" for m in metrics]
         rows.append([night.date, night.status, night.start or "", night.model_uri or "", *figures])

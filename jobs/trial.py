@@ -124,9 +124,11 @@ def _judge(
     champion = candidate.champion.predictor if candidate.champion else None
     with local_copy(str(stored.record.model_uri)) as path, open_model(path) as model:
         scored = score_rows(data.splits["test"], model, champion, gate)
-        verdict = judge(scored.rows, scored.candidate, scored.champion, scored.slices, gate)
+        verdict = judge(
+            scored.rows, scored.candidate, scored.champion, scored.slices, gate, scored.other_labels
+        )
         if verdict.passed and (
-            fault := serving_fault(path, scored, outcome.metrics["test_logloss"])
+            fault := serving_fault(path, scored, outcome.metrics[f"test_{scored.rows.METRICS[0]}"])
         ):
             verdict = replace(verdict, passed=False, reason=fault)
     return verdict, scored

@@ -5,7 +5,7 @@ axis has an equal run of places for each lookup, and then one for each scaled nu
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -22,6 +22,11 @@ class FieldChange:
     lookups: Sequence[int | None]
     numbers: Sequence[int | None]
 
+    @property
+    def is_none(self) -> bool:
+        before = [*range(self.old.lookups)], [*range(self.old.numbers)]
+        return ([*self.lookups], [*self.numbers]) == before
+
 
 def empty_network(shape: RowShape, options: ModelOptions) -> Network:
     with torch.device("meta"):
@@ -31,9 +36,18 @@ def empty_network(shape: RowShape, options: ModelOptions) -> Network:
 class FieldAxes:
     def __init__(self, options: ModelOptions, change: FieldChange) -> None:
         self._change = change
+        if change.is_none:
+            return
+
+        def weights(lookups: int, numbers: int) -> dict[str, Tensor]:
+            shape = RowShape(lookups, numbers, labels=change.old.labels)
+            widths = (options.lookup_width(0, shape),) * lookups
+            return empty_network(replace(shape, widths=widths), options).state_dict()
+
         self._base, self._with_lookup, self._with_number = (
-            empty_network(RowShape(*sizes), options).state_dict()
-            for sizes in ((2, 2), (3, 2), (2, 3))
+            weights(2, 2),
+            weights(3, 2),
+            weights(2, 3),
         )
 
     def carry(self, name: str, old: Tensor, fresh: Tensor, mute_numbers: bool = False) -> Tensor:
@@ -42,6 +56,8 @@ class FieldAxes:
         A new lookup's rows start near zero, so it changes no score at first. A new number doesn't
         either if `mute_numbers` zeroes the weights through which it joins the lookups.
         """
+        if self._change.is_none:
+            return old
         is_old = torch.ones(fresh.shape, dtype=torch.bool)
         for axis in range(old.dim()):
             each_lookup, each_number = (

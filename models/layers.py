@@ -7,6 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from crossfuse.models.batch_norm import GlobalBatchNorm
+from crossfuse.models.options import DeepOptions, RowShape
+
+
+class Towers(nn.Module):
+    """Towers whose outputs add up. Naming them lets `explain` say what each one carries."""
+
+    def parts(self, embeddings: Tensor, numbers: Tensor) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
+        first, *others = self.parts(embeddings, numbers).values()
+        return sum((part.to(embeddings.dtype) for part in others), first)
 
 
 def dense(inputs: int, outputs: int, batch_norm: bool) -> nn.Module:
@@ -29,6 +41,17 @@ def mlp(inputs: int, widths: Sequence[int], batch_norm: bool, dropout: float) ->
     return nn.Sequential(*layers)
 
 
+def output_unit(inputs: int) -> nn.Sequential:
+    """From [B, inputs] to [B]."""
+    return nn.Sequential(nn.Linear(inputs, 1), nn.Flatten(0))
+
+
+def deep_tower(inputs: int, options: DeepOptions) -> nn.Sequential:
+    """The options' MLP with its output unit: from [B, inputs] to [B]."""
+    hidden = mlp(inputs, options.hidden_layers, options.batch_norm, options.dropout)
+    return nn.Sequential(hidden, output_unit(options.hidden_layers[-1]))
+
+
 class Dropout(nn.Dropout):
     """On a CPU, draws 15 random bits for each value. torch's own draws 64, a quarter of a step."""
 
@@ -45,12 +68,27 @@ def joined(first: Tensor, second: Tensor) -> Tensor:
     return torch.cat([first, second], dim=1) if second.shape[1] else first
 
 
-class NumberVectors(nn.Module):
-    """Makes each number a field: its value times one learned vector, or another if it is null."""
+def stacked(embeddings: Tensor, numbers: Tensor) -> Tensor:
+    """x0: the embeddings and the numbers in one flat row."""
+    return joined(embeddings.flatten(1), numbers.flatten(1))
 
-    def __init__(self, numbers: int, width: int) -> None:
+
+def stacked_width(shape: RowShape) -> int:
+    return sum(shape.widths) + 2 * shape.numbers
+
+
+class Fields(nn.Module):
+    """X0 [B, m, D]. A number's field is its value times a learned vector, or another if null."""
+
+    def __init__(self, shape: RowShape, width: int) -> None:
         super().__init__()
-        self.vectors = nn.Parameter(0.01 * torch.randn(numbers, 2, width))
+        self.vectors = nn.Parameter(0.01 * torch.randn(shape.numbers, 2, width))
 
-    def forward(self, numbers: Tensor) -> Tensor:
-        return (numbers[..., None] * self.vectors).sum(2)
+    def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
+        vectors = (numbers[..., None] * self.vectors).sum(2)
+        return joined(embeddings, vectors) if embeddings.shape[1] else vectors
+
+
+def pairwise_sum(x0: Tensor) -> Tensor:
+    """`Σi<j x0[i] · x0[j]`, in time linear in the fields: from [B, m, D] to [B]."""
+    return (x0.sum(1).square() - x0.square().sum(1)).sum(1) / 2

@@ -1,4 +1,6 @@
-"""Everything between the tables and the logit."""
+"""Everything between the tables and the outputs."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -6,42 +8,69 @@ from torch import Tensor, nn
 from crossfuse.models.options import ModelOptions, RowShape
 
 
-def table_width(options: ModelOptions) -> int:
-    """The columns of a table: the embedding, then the id's weight in the linear term."""
-    return options.embedding_dim + options.linear
+class Inputs(NamedTuple):
+    """A bag's columns are its embedding, padded to the widest, then a linear weight a label."""
+
+    sums: Tensor  # [B, bags, columns]: each bag's summed table rows
+    lengths: Tensor  # [B, bags + sequences]: how many rows each holds
+    numbers: Tensor  # [B, n, 2]: the value, and whether it is null
+    tokens: Tensor  # [B, sequences, L, D], with zeros after each one's end
 
 
 class Network(nn.Module):
-    """A model's towers plus the linear term.
+    """For each label, a model's towers plus the linear term. It gives [B, labels].
 
-    Takes each field's summed table rows [B, m, table width], how many rows each sum holds
-    [B, m], and the numbers [B, n, 2] as (value, is null). Gives logits [B].
+    An output is a logit or, in a regression, the amount itself.
     """
 
     prior: Tensor
+    scale: Tensor
+    threshold: Tensor
+    powers: Tensor
     # Whether the towers multiply matrices in bfloat16 while they train. The weights never round.
     trains_in_bfloat16 = False
 
     def __init__(self, shape: RowShape, options: ModelOptions) -> None:
         super().__init__()
-        self.embedding_dim = options.embedding_dim
-        self.towers = options.build(shape)
-        self.number_weights = (
-            nn.Parameter(torch.zeros(2 * shape.numbers)) if options.linear else None
-        )
+        self.shape = shape
+        self.towers = nn.ModuleList(options.build(shape) for _ in range(shape.labels))
+        self.linear_columns = shape.labels * options.has_linear
+        self.number_weights = nn.Parameter(torch.zeros(2 * shape.numbers, self.linear_columns))
         # The training rows' log odds: at a 0.1% click rate a bias would take thousands of steps.
-        self.register_buffer("prior", torch.zeros(()))
+        # For an amount, its mean and its standard deviation.
+        self.register_buffer("prior", torch.zeros(shape.labels))
+        self.register_buffer("scale", torch.ones(shape.labels))
+        # The logit from which a row counts as positive.
+        self.register_buffer("threshold", torch.zeros(shape.labels))
+        # A list is averaged. A text's mean would fade with its length, so it takes the root.
+        powers = [0.5 if bag in shape.texts else 1.0 for bag in range(shape.bags)]
+        self.register_buffer("powers", torch.tensor(powers), persistent=False)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         """By name, in the order in which an optimizer's stored state numbers them."""
         return {name: values for name, values in self.named_parameters() if values.numel()}
 
-    def forward(self, sums: Tensor, lengths: Tensor, numbers: Tensor) -> Tensor:
-        embeddings, linear = sums.split([self.embedding_dim, sums.shape[2] - self.embedding_dim], 2)
+    def forward(self, inputs: Inputs) -> Tensor:
+        arguments, linear = self.divided(inputs)
         is_rounded = self.training and self.trains_in_bfloat16
-        with torch.autocast(sums.device.type, torch.bfloat16, enabled=is_rounded):
-            logits = self.towers(embeddings / lengths[..., None], numbers)
-        logits = self.prior + logits.to(sums.dtype)
-        if self.number_weights is None:
-            return logits
-        return logits + (linear[..., 0] / lengths).sum(1) + numbers.flatten(1) @ self.number_weights
+        with torch.autocast(linear.device.type, torch.bfloat16, enabled=is_rounded):
+            outputs = [towers(*arguments).to(linear.dtype) for towers in self.towers]
+        return self.prior + self.scale * (torch.stack(outputs, 1) + linear)
+
+    def divided(self, inputs: Inputs) -> tuple[tuple[Tensor, ...], Tensor]:
+        """What the towers are called with, and the linear term."""
+        shape, (sums, lengths, numbers, tokens) = self.shape, inputs
+        embeddings, weights = sums.split(
+            [sums.shape[2] - self.linear_columns, self.linear_columns], 2
+        )
+        divisors = lengths[:, : shape.bags, None]
+        if shape.texts:
+            divisors = divisors ** self.powers[:, None]
+        if shape.crosses:
+            embeddings = embeddings[:, : shape.lookups]
+        arguments: tuple[Tensor, ...] = embeddings / divisors[:, : shape.lookups], numbers
+        if shape.sequences:
+            arguments += tokens, lengths[:, shape.bags :]
+        if not self.linear_columns:
+            return arguments, sums.new_zeros(len(sums), shape.labels)
+        return arguments, (weights / divisors).sum(1) + numbers.flatten(1) @ self.number_weights

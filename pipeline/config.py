@@ -18,10 +18,10 @@ from pydantic import (
     model_validator,
 )
 
-from crossfuse.models.catalog import CATALOG
+from crossfuse.models.catalog import CATALOG, own_options, own_package
 from crossfuse.models.dcn import DCNOptions
-from crossfuse.models.options import ModelOptions
-from crossfuse.pipeline.config_nightly import ChecksConfig, GateConfig, NightlyConfig
+from crossfuse.models.options import ModelOptions, SequenceOptions
+from crossfuse.pipeline.config_nightly import ChecksConfig, Columns, GateConfig, NightlyConfig
 from crossfuse.pipeline.config_section import Section
 from crossfuse.pipeline.errors import did_you_mean
 from crossfuse.pipeline.storage import absolute, is_remote
@@ -39,6 +39,8 @@ class DataConfig(Section):
     valid: Locations | None = None
     test: Locations | None = None
     label: str
+    other_labels: Columns = []  # noqa: RUF012
+    task: Literal["classification", "regression"] | None = None
     positive: str | None = None
     weight: str | None = None
     time: str | None = None
@@ -49,7 +51,15 @@ class DataConfig(Section):
     lanes: int = Field(16, ge=1, le=4096)
 
     def idle_keys(self) -> dict[str, str]:
-        return dict.fromkeys(["valid_share", "time"] if self.valid else [], "with data.valid")
+        idle = dict.fromkeys(["valid_share", "time"] if self.valid else [], "with data.valid")
+        return idle | ({"positive": "in a regression"} if self.task == "regression" else {})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _label_may_be_a_list(cls, keys: Any) -> Any:
+        if isinstance(keys, dict) and isinstance(labels := keys.get("label"), list) and labels:
+            return keys | {"label": labels[0], "other_labels": labels[1:]}
+        return keys
 
 
 MAX_TABLE_ROWS = (1 << 31) - 1
@@ -57,6 +67,7 @@ Sharding = Literal["auto", "table_wise", "row_wise", "column_wise", "data_parall
 ENCODINGS = {
     "id": ("vocabulary", "exact", "hash"),
     "ids": ("vocabulary", "exact", "hash"),
+    "text": ("vocabulary", "hash"),
     "number": ("bins", "log", "standard"),
 }
 _TABLE_KEYS = {"sharding", "gpu_cache"}
@@ -69,11 +80,12 @@ ENCODING_KEYS = {
 
 
 class FeatureConfig(Section):
-    kind: Literal["id", "ids", "number"]
+    kind: Literal["id", "ids", "number", "text"]
     encoding: Literal["vocabulary", "exact", "hash", "bins", "log", "standard"] = "vocabulary"
     size: int = Field(1 << 20, ge=3, le=MAX_TABLE_ROWS)
     min_count: PositiveInt = 2
     bins: int = Field(32, ge=2, le=4096)
+    ngrams: int = Field(3, ge=1, le=6)
     table: str | None = None
     sharding: Sharding | None = None
     gpu_cache: float | None = Field(None, gt=0, lt=1)
@@ -97,21 +109,35 @@ class FeatureConfig(Section):
             raise ValueError(f"the encoding of kind {self.kind} must be one of {choices}")
         return self
 
+    @property
+    def field_kind(self) -> Literal["id", "ids", "number"]:
+        """A text reaches the encoders as lists of ids."""
+        return "ids" if self.kind == "text" else self.kind
+
     def idle_keys(self) -> dict[str, str]:
         options = {"size", "min_count", "bins", *_TABLE_KEYS}
-        if self.kind == "number":
-            options.add("table")
-        elif self.table is not None:
-            return dict.fromkeys(sorted({"encoding", *options}), f"in the table of {self.table!r}")
-        idle = options - ENCODING_KEYS.get(self.encoding, set())
-        return dict.fromkeys(sorted(idle), f"with encoding {self.encoding}")
+        foreign = {"text": ["table"], "number": ["table", "ngrams"]}.get(self.kind, ["ngrams"])
+        idle = dict.fromkeys(foreign, f"with kind {self.kind}")
+        if self.table is not None and "table" not in idle:
+            return idle | dict.fromkeys(
+                sorted({"encoding", *options}), f"in the table of {self.table!r}"
+            )
+        unused = options - ENCODING_KEYS.get(self.encoding, set())
+        return idle | dict.fromkeys(sorted(unused), f"with encoding {self.encoding}")
 
 
 def model_options_class(model_type: object) -> type[ModelOptions]:
+    if isinstance(model_type, str) and own_package(model_type):
+        return own_options(model_type)
     if not isinstance(model_type, str) or model_type not in CATALOG:
         hint = did_you_mean(str(model_type), CATALOG)
         raise ValueError(f"type must be one of {', '.join(CATALOG)}, not {model_type!r}.{hint}")
     return CATALOG[model_type]
+
+
+def model_keys(options: ModelOptions) -> dict[str, Any]:
+    """Those that have an effect."""
+    return {key: value for key, value in asdict(options).items() if key not in options.idle_keys()}
 
 
 def _parse_model(value: Any) -> ModelOptions:
@@ -121,17 +147,21 @@ def _parse_model(value: Any) -> ModelOptions:
         raise ValueError("this is a section of keys; set model.type to choose a model")
     value = {key: option for key, option in value.items() if option is not None}
     options = model_options_class(value.get("type", DCNOptions.type))
-    return TypeAdapter(options).validate_python(value)
+    parsed = TypeAdapter(options).validate_python(value)
+    for key, reason in parsed.idle_keys().items():
+        if key in value:
+            raise ValueError(f"{key} has no effect {reason}; remove it, or set it to null")
+    return parsed
 
 
-ModelConfig = Annotated[ModelOptions, PlainValidator(_parse_model), PlainSerializer(asdict)]
+ModelConfig = Annotated[ModelOptions, PlainValidator(_parse_model), PlainSerializer(model_keys)]
 
 
 class TrainConfig(Section):
     epochs: PositiveInt | None = None
     max_epochs: PositiveInt = 30
     patience: PositiveInt = 3
-    monitor: Literal["logloss", "auc"] = "logloss"
+    monitor: Literal["logloss", "auc", "rmse", "mae"] | None = None
     batch_size: PositiveInt | None = None
     seed: int = Field(default=0, ge=0, lt=1 << 32)
     optimizer: Literal["adam", "adagrad"] = "adam"
@@ -251,17 +281,22 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _label_is_no_input(self) -> Self:
-        label = self.data.label
-        if label in (self.features or {}):
-            raise ValueError(f"the label {label!r} is also listed under features; remove it there")
-        if label in (self.data.weight, self.data.time):
-            raise ValueError(f"the label {label!r} can't also be data.weight or data.time")
+        labels = [self.data.label, *self.data.other_labels]
+        for label in labels:
+            if label in (self.features or {}):
+                raise ValueError(
+                    f"the label {label!r} is also listed under features; remove it there"
+                )
+            if label in (self.data.weight, self.data.time):
+                raise ValueError(f"the label {label!r} can't also be data.weight or data.time")
+            if labels.count(label) > 1:
+                raise ValueError(f"the label {label!r} is listed twice")
         return self
 
     @model_validator(mode="after")
     def _shared_tables_exist(self) -> Self:
         features = self.features or {}
-        owners = [c for c, f in features.items() if f.kind != "number" and f.table is None]
+        owners = [c for c, f in features.items() if f.kind in ("id", "ids") and f.table is None]
         for column, feature in features.items():
             if feature.table is not None and feature.table not in owners:
                 raise ValueError(
@@ -284,9 +319,11 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
-    def _triton_has_work(self) -> Self:
-        if self.speed.triton and len(getattr(self.model, "cin_layers", ())) < 2:
+    def _speed_suits_the_model(self) -> Self:
+        if self.speed.triton and len(model_keys(self.model).get("cin_layers", ())) < 2:
             raise ValueError("speed.triton has no effect without a CIN of two layers or more")
+        if self.speed.compile and isinstance(self.model, SequenceOptions):
+            raise ValueError("speed.compile needs batches of one shape, and texts vary in length")
         return self
 
     def chosen_shardings(self) -> dict[str, Sharding]:

@@ -92,8 +92,12 @@ def _apply(tree: dict[str, Any], override: str) -> None:
     if value is None and parents == ["features"] and last not in section:
         raise InputError(f"{key}: the config has no such feature.{did_you_mean(last, section)}")
     is_kind = parents[:1] == ["features"] and len(parents) == 2 and last == "kind"
-    if is_kind and (section.get("kind") == "number") != (value == "number"):
-        # Ids and numbers have no encoding in common, so the old one's keys go with it.
+    if (
+        is_kind
+        and section.get("kind") != value
+        and {str(section.get("kind")), str(value)} & {"number", "text"}
+    ):
+        # Ids, numbers and texts have few keys in common, so the old kind's go with it.
         section.clear()
     section[last] = value
 
@@ -142,7 +146,9 @@ def _unknown_key(key: str, problem: ErrorDetails) -> str:
     }
     owners = [model_type for model_type, keys in model_keys.items() if name in keys]
     if parent == "model" and owners:
-        return f"{key} applies only to model.type {' or '.join(owners)}. Set that, or remove it."
+        return (
+            f"{key} applies only to model.type {', '.join(owners)}. Set one of those, or remove it."
+        )
     sections: dict[str, Any] = {
         section: field.annotation.model_fields
         for section, field in Config.model_fields.items()

@@ -89,4 +89,5 @@ class GateConfig(Section):
     require_gain: bool = False
     min_auc: float | None = Field(default=None, ge=0, le=1)
     max_logloss: PositiveFloat | None = None
+    max_rmse: PositiveFloat | None = None
     max_calibration_error: PositiveFloat | None = None

@@ -1,12 +1,13 @@
-"""Binary classification metrics over any number of rows and workers, in bounded memory."""
+"""Metrics over any number of rows and workers, in bounded memory."""
 
-from collections.abc import Iterable
+from collections.abc import Container
 
 import numpy as np
 from numpy.typing import NDArray
 
 from crossfuse.pipeline.tally import Tally, merge_equal
 
+LOWER_IS_BETTER = ("logloss", "rmse", "mae")
 MAX_LEVELS = 1 << 18
 _SIGN = np.uint32(1 << 31)
 
@@ -38,17 +39,13 @@ class Scores(Tally):
         keys = np.where(bits & _SIGN, ~bits, bits | _SIGN).astype(np.uint64)
         self.add(keys, np.stack([weights * (1 - labels), weights * labels]))
 
-    @classmethod
-    def merged(cls, parts: Iterable["Scores"]) -> "Scores":
-        whole = cls()
-        for part in parts:
-            levels = part.totals()
-            whole.rows += part.rows
-            whole._loss += part._loss
-            whole._score += part._score
-            whole._dropped_bits = max(whole._dropped_bits, part._dropped_bits)
-            whole.add(*levels)
-        return whole
+    def absorb(self, other: "Scores") -> None:
+        levels = other.totals()
+        self.rows += other.rows
+        self._loss += other._loss
+        self._score += other._score
+        self._dropped_bits = max(self._dropped_bits, other._dropped_bits)
+        self.add(*levels)
 
     def shrink(
         self, keys: NDArray[np.uint64], amounts: NDArray[np.float64]
@@ -60,14 +57,22 @@ class Scores(Tally):
                 return keys, amounts
             self._dropped_bits += 1
 
-    def metrics(self) -> dict[str, float | None]:
+    def best_threshold(self) -> float:
+        """The logit with the best F1: halfway between the last row flagged and the next."""
+        logits, negative, positive = self._levels()
+        if not (positive.sum() and negative.sum()):
+            return 0.0
+        last = np.argmax(np.cumsum(positive) / (np.cumsum(positive + negative) + positive.sum()))
+        return float(np.append(logits, logits[-1] - 1)[last : last + 2].mean())
+
+    def metrics(self, threshold: float = 0.0) -> dict[str, float | None]:
         """A metric that these rows leave undefined, such as the AUC of one class, is None."""
         logits, negative, positive = self._levels()
         negatives, positives = float(negative.sum()), float(positive.sum())
         total = negatives + positives
         found, flagged = np.cumsum(positive), np.cumsum(positive + negative)
-        hits = float(positive[logits >= 0].sum())
-        alarms = hits + float(negative[logits >= 0].sum())
+        hits = float(positive[logits >= threshold].sum())
+        alarms = hits + float(negative[logits >= threshold].sum())
         entropy = -sum(count * np.log(count / total) for count in (negatives, positives) if count)
         return {
             "auc": _ratio((negative * (found - positive / 2)).sum(), negatives * positives),
@@ -78,6 +83,7 @@ class Scores(Tally):
             "precision": _ratio(hits, alarms) or 0.0,
             "recall": _ratio(hits, positives),
             "f1": _ratio(2 * hits, alarms + positives),
+            "threshold": float(sigmoid(np.array(threshold))),
         }
 
     def roc_curve(self, points: int = 200) -> Curve:
@@ -106,6 +112,37 @@ class Scores(Tally):
         bits = keys[kept].astype(np.uint32)
         logits = np.where(bits & _SIGN, bits ^ _SIGN, ~bits).view(np.float32)
         return logits, amounts[0, kept], amounts[1, kept]
+
+
+class Errors:
+    """How far predicted amounts are from the true ones."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self._sums = np.zeros(6)
+
+    def update(self, predicted: np.ndarray, amounts: np.ndarray, weights: np.ndarray) -> None:
+        amounts = amounts.astype(np.float64)
+        errors = predicted - amounts
+        terms = np.ones(len(errors)), errors, np.abs(errors), errors**2, amounts, amounts**2
+        self.rows += len(errors)
+        self._sums += (np.stack(terms) * weights).sum(1)
+
+    def absorb(self, other: "Errors") -> None:
+        self.rows += other.rows
+        self._sums += other._sums
+
+    def metrics(self) -> dict[str, float | None]:
+        if not self._sums[0]:
+            return dict.fromkeys(["rmse", "mae", "r2", "bias"])
+        bias, absolute, squared, mean, square = (self._sums[1:] / self._sums[0]).tolist()
+        variance = square - mean**2
+        r2 = 1 - squared / variance if variance > 1e-12 * square else None
+        return {"rmse": squared**0.5, "mae": absolute, "r2": r2, "bias": bias}
+
+
+def loss_name(metrics: Container[str]) -> str:
+    return "rmse" if "rmse" in metrics else "logloss"
 
 
 def sigmoid(logits: np.ndarray) -> NDArray[np.float64]:

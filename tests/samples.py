@@ -1,10 +1,13 @@
 """Seeded data and configs for the tests."""
 
+from dataclasses import fields
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
+from crossfuse.pipeline.config import model_options_class
 from crossfuse.pipeline.config_file import load_config
 from crossfuse.pipeline.train.prepare import check_data
 from crossfuse.pipeline.train.record import StoredRun
@@ -66,6 +69,41 @@ def click_config(folder, rows=2000, features=FEATURES, sites=20):
     # More sites than training saw, so that some are unseen.
     test = write(folder / "test.parquet", clicks(500, 2, sites + 5))
     return write_config(folder, features, valid=valid, test=test)
+
+
+def reviews(table, seed=0):
+    """Adds a text that bears on the click, an amount, and a second class."""
+    random, clicked = np.random.default_rng(seed), table["click"].to_numpy()
+    moods = np.where(clicked ^ (random.random(len(table)) < 0.1), "Great 很好", "awful 很差")
+    fillers = ["", "the room", "we stayed, and would say: ", "房间"]
+    texts = [f"{random.choice(fillers)} {mood}{'!' * random.integers(3)}" for mood in moods]
+    age = table["age"].fill_null(40).to_numpy()
+    added = {
+        "review": pa.array(texts, mask=random.random(len(table)) < 0.05),
+        "spend": 1000 + 20 * age + 100 * random.normal(size=len(table)),
+        "bought": np.where(age + 3 * random.normal(size=len(table)) > 48, "yes", "no"),
+    }
+    return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | added)
+
+
+def catalog_config(folder, model, rows=600, **data):
+    """Every kind of feature, for any model, with its layers made small."""
+    for seed, (split, count) in enumerate({"train": rows, "valid": 200, "test": 200}.items()):
+        data[split] = str(
+            write(folder / split, reviews(clicks(count, seed), seed), row_group_size=250)
+        )
+    small = {"embedding_dim": 5, "hidden_layers": [32, 16], "cin_layers": [6, 5, 4], "filters": 7}
+    small |= {"state_dim": 7, "second_layers": [16], "crosses": [["site", "price"]]}
+    keys = {field.name for field in fields(model_options_class(model))}
+    config = {
+        "name": "clicks",
+        "data": {"label": "click"} | data,
+        "features": FEATURES | {"review": {"kind": "text", "ngrams": 2}},
+        "model": {"type": model} | {key: value for key, value in small.items() if key in keys},
+        "train": {"precision": "float32"},
+    }
+    (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+    return folder / "config.yaml"
 
 
 def make_job(config, *overrides):

@@ -104,7 +104,7 @@ def test_the_resolved_config_loads_as_the_same(load, overrides):
         ("features.user.aeg=null", "Did you mean 'user.age'?"),
         ("cluster.zzz=1", "The keys here are workers, device, "),
         ("model.type=dcm", "Did you mean 'dcn'?"),
-        ("model.cin_layers=[8]", "applies only to model.type drim"),
+        ("model.cin_layers=[8]", "applies only to model.type xdeepfm, drim"),
         ("model.hidden_layers=8", "should be a list"),
         ("model.hidden_layers=[8", "can't read"),
         ("model.dropout=1", "below 1"),

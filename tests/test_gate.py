@@ -9,7 +9,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 from crossfuse.pipeline.config_nightly import GateConfig
 from crossfuse.pipeline.metrics import sigmoid
 from crossfuse.pipeline.nightly.gate import judge
-from crossfuse.pipeline.nightly.paired import Rows
+from crossfuse.pipeline.paired import Rows
 
 TRIALS = 200
 

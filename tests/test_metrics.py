@@ -10,7 +10,9 @@ def scored(logits, labels, weights=None, workers=1):
     parts = [Scores() for _ in range(workers)]
     for place, rows in enumerate(np.array_split(np.arange(len(logits)), 13)):
         parts[place % workers].update(logits[rows], labels[rows], weights[rows])
-    return Scores.merged(parts)
+    for part in parts[1:]:
+        parts[0].absorb(part)
+    return parts[0]
 
 
 def sample(rows, rate, seed=0):

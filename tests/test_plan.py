@@ -78,7 +78,7 @@ def test_shards_go_to_each_worker_s_own_card_when_the_hosts_differ():
     plan = plan_tables(describe_tables(config, ROWS), config.train, 4096, hardware)
     cards = [torch.device("cuda", index) for index in (0, 1, 2, 3, 0, 1)]
     move_to_devices(plan, cards)
-    for choice in plan.get_plan_for_module("tables").values():
+    for choice in plan.get_plan_for_module("bags").values():
         assert [shard.placement.device() for shard in choice.sharding_spec.shards] == cards
 
 

@@ -142,4 +142,4 @@ def test_a_file_s_dictionaries_give_the_rows_of_its_text(tmp_path, dtype, page_b
     split = count_split(open_dataset(path), Target("y", "yes", "no"))
     (batch,) = Reader(split, Encoders.of([encoder]), 3000, lanes=1).batches()
     assert batch.ids.tolist() == encoder.lookup(texts).tolist()
-    assert batch.labels.tolist() == [0, 1] * 1500
+    assert batch.labels[:, 0].tolist() == [0, 1] * 1500

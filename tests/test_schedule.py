@@ -7,7 +7,7 @@ LOSSES = [0.5, 0.6, 0.4, 0.4, 0.7, 0.8, 0.9, 0.1]
 
 
 def run(**options):
-    schedule = Schedule(TrainConfig(**options), steps_per_epoch=10)
+    schedule = Schedule(TrainConfig(**options), 10, monitor=options.get("monitor", "logloss"))
     while not schedule.finished:
         loss = LOSSES[schedule.standing.epochs_done]
         schedule.end_epoch({"logloss": loss, "auc": loss})

@@ -78,7 +78,10 @@ def test_adam_on_copied_tables_is_torch_s_adam():
     torch.manual_seed(0)
     ours = torch.randn(24, requires_grad=True)
     theirs = ours.detach().clone().requires_grad_()
-    copied, adam = CopiedTables("adam", ours, 4), torch.optim.Adam([theirs], 0.1, eps=EPSILON)
+    copied, adam = (
+        CopiedTables("adam", ours, [(6, 4)]),
+        torch.optim.Adam([theirs], 0.1, eps=EPSILON),
+    )
     for step in range(1, 6):
         theirs.grad = torch.randn(24)
         ours.grad = theirs.grad.clone()

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from process_group import on_ranks
-from samples import FEATURES, click_config, clicks, make_job, write
+from samples import catalog_config, click_config, clicks, make_job, write
 from torch.overrides import TorchFunctionMode
 from training import train
 
@@ -157,10 +157,7 @@ def host_reads(jobs):
 
 
 def test_a_step_takes_no_value_back_to_the_host(tmp_path):
-    config = click_config(
-        tmp_path, features=FEATURES | {"tags": {"kind": "ids", "table": "user_id"}}
-    )
-    jobs = [make_job(config, f"model.type={model}") for model in CATALOG]
+    jobs = [make_job(catalog_config(tmp_path / model, model)) for model in CATALOG]
     for places in on_ranks(2, host_reads, jobs)[0]:
         assert [place.partition(":")[0] for place in places] == [__file__]
 

@@ -3,14 +3,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from crossfuse.models.catalog import CATALOG
 from crossfuse.models.cin import CIN
 from crossfuse.models.cross import CrossTower
-from crossfuse.models.drim import DRIMOptions
 from crossfuse.models.kernels import pairs, quartic
 from crossfuse.models.layers import Dropout
-from crossfuse.models.network import Network, table_width
-from crossfuse.models.options import RowShape
 from crossfuse.models.residual import ResidualUnit
 
 seeds = st.integers(0, 2**31)
@@ -95,28 +91,6 @@ def test_residual_units_have_the_papers_forms(form, kernels):
     x = torch.rand(3, 64)
     assert torch.equal(unit(x), x)
     assert ResidualUnit(form, 64, 32, batch_norm=False)(x).shape == (3, 32)
-
-
-EVERY_MODEL = [options() for options in CATALOG.values()] + [
-    DRIMOptions(residual_unit="plain", hidden_layers=(10, 7), cin_layers=(3,), linear=False),
-    # Wide, since a branch of one channel can start with a dead ReLU.
-    DRIMOptions(residual_unit="inception", hidden_layers=(512, 256), batch_norm=False),
-]
-
-
-@pytest.mark.parametrize("options", EVERY_MODEL)
-@pytest.mark.parametrize("shape", [RowShape(3, 2), RowShape(1, 0), RowShape(0, 2)])
-def test_every_parameter_learns_and_rows_score_independently(options, shape):
-    torch.manual_seed(0)
-    network = Network(shape, options)
-    sums = torch.randn(64, shape.lookups, table_width(options))
-    inputs = sums, torch.ones(64, shape.lookups), torch.randn(64, shape.numbers, 2)
-    network(*inputs).square().sum().backward()
-    idle = [name for name, p in network.named_parameters() if p.numel() and not p.grad.any()]
-    assert idle == []
-    network.eval()
-    alone = network(*(tensor[:1] for tensor in inputs))
-    torch.testing.assert_close(alone, network(*inputs)[:1], rtol=1e-4, atol=1e-4)
 
 
 def test_dropout_drops_its_share_in_every_column_and_keeps_the_mean():

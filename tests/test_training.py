@@ -28,19 +28,6 @@ def config(tmp_path):
     return click_config(tmp_path)
 
 
-@pytest.mark.parametrize("model", CATALOG)
-def test_one_worker_and_two_give_the_same_predictions(config, model):
-    def run(workers):
-        trained = train(make_job(config, *DETERMINISTIC, f"model.type={model}"), workers)
-        assert trained.outcome.steps == 50
-        assert trained.stored_scores() == pytest.approx(trained.scores, abs=1e-5)
-        return trained.scores
-
-    alone = run(1)
-    assert alone.std() > 0.01
-    assert run(2) == pytest.approx(alone, abs=1e-5)
-
-
 def test_adam_on_tables_gives_the_same_on_two_workers_and_differs_from_adagrad(config):
     def run(workers, optimizer):
         job = make_job(config, *DETERMINISTIC, f"train.table_optimizer={optimizer}")

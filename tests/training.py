@@ -75,7 +75,7 @@ def train_rank(job, device_type, stop_before, set_up):
     except StoppedError:
         return events, [], weights
     reader = evaluation_reader(job.test or job.valid, Blueprint.read(job.folder.blueprint).encoders)
-    logits = torch.cat([learner.logits(fed) for fed in learner.feed(reader.batches())])
+    logits = torch.cat([learner.outputs(fed)[:, 0] for fed in learner.feed(reader.batches())])
     return events, sigmoid(logits.numpy()), weights
 
 

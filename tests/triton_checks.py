@@ -62,8 +62,11 @@ def machine_code():
             types |= {"low": "*i64", "high": "*i64", "N": "i32"} | dict.fromkeys(sizes, "constexpr")
             signature = {argument: types.get(argument, "*fp32") for argument in kernel.arg_names}
             constants = {key: size for key, size in sizes.items() if key in signature}
+            # As the launcher finds of aligned tensors and a batch of 4,096.
+            places = [n for n, kind in enumerate(signature.values()) if kind != "constexpr"]
+            hints = {(place,): [["tt.divisibility", 16]] for place in places}
             built = triton.compile(
-                ASTSource(kernel, signature, constants),
+                ASTSource(kernel, signature, constants, hints),
                 GPUTarget("cuda", 90, 32),
                 triton_forms.LAUNCH,
             )

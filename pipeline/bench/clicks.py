@@ -21,13 +21,13 @@ GROUP_ROWS = 1 << 16
 _HEX_PAIRS = np.array([f"{byte:02x}" for byte in range(256)], "S2")
 
 
-def write_clicks(path: Path, rows: int, seed: int = 0) -> None:
-    with pq.ParquetWriter(path, _clicks(1, [seed]).schema) as writer:
+def write_clicks(path: Path, rows: int, seed: int = 0, id_scale: int = 1) -> None:
+    with pq.ParquetWriter(path, _clicks(1, [seed], 1).schema) as writer:
         for start in range(0, rows, GROUP_ROWS):
-            writer.write_table(_clicks(min(GROUP_ROWS, rows - start), [seed, start]))
+            writer.write_table(_clicks(min(GROUP_ROWS, rows - start), [seed, start], id_scale))
 
 
-def _clicks(rows: int, seed: list[int]) -> pa.Table:
+def _clicks(rows: int, seed: list[int], id_scale: int) -> pa.Table:
     random, columns, effects = np.random.default_rng(seed), {}, []
     for name in COUNTS:
         sizes = random.normal(size=rows)
@@ -36,7 +36,7 @@ def _clicks(rows: int, seed: list[int]) -> pa.Table:
         effects.append(sizes)
     for place, (name, cardinality) in enumerate(CARDINALITIES.items()):
         # Zipf's law: an id's chance falls with its rank.
-        ranks = ((cardinality + 1) ** random.random(rows)).astype(np.uint64)
+        ranks = ((cardinality * id_scale + 1) ** random.random(rows)).astype(np.uint64)
         codes = mix(ranks + np.uint64(place << 32)).astype("<u4")
         text = _HEX_PAIRS[codes.view(np.uint8)].view("S8")
         columns[name] = pa.array(text, pa.binary(), random.random(rows) < 0.05).cast(pa.string())

@@ -9,6 +9,7 @@ import re
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -28,12 +29,15 @@ COMPILING_RUNS = 3
 class Work:
     """`run` handles some rows, and says how many. `clock` is what it is timed by.
 
-    Work that is not `counted` gets neither a warm-up nor a floor.
+    Work that is not `counted` gets neither a warm-up nor a floor. `peak_bytes` is for work that
+    another process does.
     """
 
     run: Callable[[], int]
     clock: Callable[[], float] = time.perf_counter
     counted: bool = True
+    is_ours: bool = False
+    peak_bytes: Callable[[], int] | None = None
 
 
 def main() -> None:
@@ -47,7 +51,7 @@ def main() -> None:
     work = getattr(import_module(f"crossfuse.pipeline.bench.{module}"), function)(
         setting, *arguments
     )
-    is_compiled = module == "ours" and setting.speed.get("compile", False)
+    is_compiled = setting.speed.get("compile", False) and work.is_ours
     print(json.dumps(_warm_up(work, is_compiled) if work.counted else 0), file=answers)
     for _ in sys.stdin:
         print(json.dumps(_lap(work, setting.device)), file=answers)
@@ -60,9 +64,12 @@ def _warm_up(work: Work, is_compiled: bool) -> float:
         return 2 * left.numel() * right[1]
 
     counted = {torch.ops.aten.addmm_: in_place_product}
-    with FlopCounterMode(display=False, custom_mapping=counted) as counter:
+    # torch.compile would give up for good on code that it first met under a counter.
+    with (
+        torch.compiler.set_stance("force_eager") if is_compiled else nullcontext(),
+        FlopCounterMode(display=False, custom_mapping=counted) as counter,
+    ):
         rows = work.run()
-    # Counting keeps torch.compile from running.
     for _ in range(COMPILING_RUNS * is_compiled):
         work.run()
     return counter.get_total_flops() / rows
@@ -75,7 +82,9 @@ def _lap(work: Work, device: str) -> tuple[float, int]:
         rows += work.run()
     if device == "cuda":
         torch.cuda.synchronize()
-    return rows / (work.clock() - start), _peak_bytes(device)
+    return rows / (work.clock() - start), work.peak_bytes() if work.peak_bytes else _peak_bytes(
+        device
+    )
 
 
 def _peak_bytes(device: str) -> int:

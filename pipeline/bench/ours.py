@@ -7,6 +7,7 @@ from collections.abc import Callable
 from itertools import chain, count, cycle, islice
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 import yaml
@@ -21,6 +22,7 @@ from crossfuse.pipeline.bench.workload import (
     long_clicks,
     reader_of,
 )
+from crossfuse.pipeline.data.reader import PREFETCH_BATCHES
 from crossfuse.pipeline.serve.blueprint import Blueprint
 from crossfuse.pipeline.tracking.store import connect
 from crossfuse.pipeline.train.events import TIME_USES
@@ -28,23 +30,23 @@ from crossfuse.pipeline.train.job import Job
 from crossfuse.pipeline.train.process import COLLECTIVE_TIMEOUT, keep_freed_memory, stop_preempting
 from crossfuse.pipeline.train.record import StoredRun
 
-WARM_STEPS = 3
-
 
 def step(setting: Setting, model: str, table_scale: int = 1) -> Work:
     """The trainer's own step, on batches that are already in memory."""
-    return Work(_stepper(setting, _job(setting, model, table_scale), join_group(setting)))
+    return Work(
+        _stepper(setting, _job(setting, model, table_scale), join_group(setting)), is_ours=True
+    )
 
 
 def workers(setting: Setting, model: str, size: int) -> Work:
-    """Steps with their reading, on one thread for each worker. They share one global batch."""
+    """Steps with their reading, on one core for each worker. They share one global batch."""
     job, context = _job(setting, model), multiprocessing.get_context("spawn")
     for rank in range(1, size):
         context.Process(target=_follow, args=(setting, job, rank, size), daemon=True).start()
     run = _worker(setting, job, 0, size)
-    for _ in range(WARM_STEPS):
-        run()
-    return Work(run, counted=False)
+    run()
+    # Long enough that most of the reading happens on the clock.
+    return Work(lambda: sum(run() for _ in range(3 * PREFETCH_BATCHES)), counted=False)
 
 
 def reader(setting: Setting, table_scale: int | None) -> Work:
@@ -60,15 +62,19 @@ def job(setting: Setting, model: str, steps: int) -> Work:
     config, tree = Path(setting.folder, f"job-{steps}.yaml"), config_tree(setting, model)
     tree["data"]["train"] = str(long_clicks(setting, steps))
     config.write_text(yaml.safe_dump(tree, sort_keys=False))
-    spent: list[float] = []
+    runs: list[dict[str, float]] = []
 
     def run() -> int:
         result = crossfuse.train(config)
-        metrics = connect().get_run(result.run_id).data.metrics
-        spent.extend(metrics[name] for name in TIME_USES)
+        runs.append(connect().get_run(result.run_id).data.metrics)
         return result.rows_trained
 
-    return Work(run, lambda: sum(spent), counted=False)
+    return Work(
+        run,
+        lambda: sum(metrics[name] for metrics in runs for name in TIME_USES),
+        counted=False,
+        peak_bytes=lambda: int(1e6 * runs[-1]["peak_memory_mb"]),
+    )
 
 
 def join_group(setting: Setting, rank: int = 0, size: int = 1) -> torch.device:
@@ -95,6 +101,10 @@ def _job(setting: Setting, model: str, table_scale: int = 1) -> Job:
 
 def _worker(setting: Setting, job: Job, rank: int, size: int) -> Callable[[], int]:
     torch.set_num_threads(1)
+    if setting.device == "cpu":
+        cores = sorted(os.sched_getaffinity(0))
+        for thread in psutil.Process().threads():
+            os.sched_setaffinity(thread.id, [cores[rank % len(cores)]])
     device = join_group(setting, rank, size)
     stop_preempting()
     return _stepper(setting, job, device, reads=True)

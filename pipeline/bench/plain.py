@@ -21,7 +21,8 @@ MATRIX_SIZE = {"cpu": 2048, "cuda": 8192}
 
 
 def matrix_product(setting: Setting, precision: str) -> Work:
-    size, dtype = MATRIX_SIZE[setting.device], getattr(torch, precision)
+    torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+    size, dtype = MATRIX_SIZE[setting.device], getattr(torch, precision, torch.float32)
     matrix = torch.randn(size, size, dtype=dtype, device=setting.device)
     return Work(lambda: len(matrix @ matrix))
 
@@ -43,6 +44,10 @@ def tower(setting: Setting, kind: str, is_fast: bool) -> Work:
         from crossfuse.models.kernels.triton_forms import triton_forms
 
         module.training_kernel = triton_forms
+    # As in training, a CIN on torch's tiles stays uncompiled.
+    if is_fast and setting.speed.get("compile") and (kind == "cross" or setting.speed["triton"]):
+        form = torch.compile(form, mode="reduce-overhead" if setting.speed["cuda_graphs"] else None)
+    torch.backends.cuda.matmul.allow_tf32 = not is_fast
 
     def run() -> int:
         module.zero_grad()
@@ -51,7 +56,7 @@ def tower(setting: Setting, kind: str, is_fast: bool) -> Work:
         logits.sum().backward()
         return len(x0)
 
-    return Work(run)
+    return Work(run, is_ours=is_fast)
 
 
 def decoding(setting: Setting) -> Work:
@@ -73,18 +78,19 @@ def eager_torchrec(setting: Setting, model: str) -> Work:
     from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
     from torchrec.distributed import DistributedModelParallel
 
-    from crossfuse.models.network import Network, table_width
+    from crossfuse.models.network import Inputs, Network
     from crossfuse.pipeline.bench.ours import join_group
     from crossfuse.pipeline.bench.workload import config_tree
     from crossfuse.pipeline.config import Config
     from crossfuse.pipeline.train.sharding import TableSharder
 
+    torch.backends.cuda.matmul.allow_tf32 = True
     device, stored = join_group(setting), np.load(setting.batches)
     config, names = (
         Config.model_validate(config_tree(setting, model)),
         [f"f{n}" for n in range(shape.FIELDS)],
     )
-    width = table_width(config.model)
+    width = shape.EMBEDDING_DIM + config.model.has_linear
     tables = [
         EmbeddingBagConfig(int(rows), width + -width % 4, name, feature_names=[name])
         for name, rows in zip(names, stored["sizes"], strict=True)
@@ -96,7 +102,9 @@ def eager_torchrec(setting: Setting, model: str) -> Work:
         device=device,
         sharders=[sharder],
     )
-    network = Network(RowShape(shape.FIELDS, 0), config.model).to(device)
+    network = Network(
+        RowShape(shape.FIELDS, 0, widths=(shape.EMBEDDING_DIM,) * shape.FIELDS), config.model
+    ).to(device)
     for module in network.modules():
         if isinstance(module, CIN | CrossTower):
             module.forward = module.reference  # type: ignore[method-assign]
@@ -108,7 +116,8 @@ def eager_torchrec(setting: Setting, model: str) -> Work:
         lengths = torch.ones_like(ids)
         pooled = bags(KeyedJaggedTensor(names, ids.T.flatten(), lengths=lengths.flatten())).values()
         sums = pooled.view(*ids.shape, -1)[..., :width]
-        logits = network(sums, lengths, sums.new_zeros(len(ids), 0, 2))
+        none = sums.new_zeros(len(ids), 0, 2)
+        logits = network(Inputs(sums, lengths, none, none))[:, 0]
         optimizer.zero_grad()
         F.binary_cross_entropy_with_logits(logits, labels).backward()
         optimizer.step()

@@ -17,7 +17,7 @@ from crossfuse.pipeline.data.split import count_split
 from crossfuse.pipeline.train.prepare import CheckedData, check_data
 
 STEPS = {"train": 100, "valid": 5}
-STORED_BATCHES = 16
+STORED_BATCHES = 64
 # Long enough that, as in real data, each lane has several row groups.
 READER_STEPS = 1000
 
@@ -30,7 +30,7 @@ def write_workload(setting: Setting) -> None:
     np.savez(
         setting.batches,
         ids=np.stack([batch.ids.view(shape.FIELDS, -1).T.long() for batch in batches]),
-        labels=np.stack([batch.labels for batch in batches]),
+        labels=np.stack([batch.labels[:, 0] for batch in batches]),
         sizes=[encoder.table_rows for encoder in reader.encoders.tables],
     )
 
@@ -66,7 +66,12 @@ def config_tree(setting: Setting, model: str, table_scale: int | None = 1) -> di
 
 
 def checked_data(setting: Setting, model: str, table_scale: int | None = 1) -> CheckedData:
-    return check_data(Config.model_validate(config_tree(setting, model, table_scale)))
+    tree = config_tree(setting, model, table_scale)
+    if table_scale and table_scale > 1:
+        # With as many more ids, so that a step really touches more of the memory.
+        tree["data"]["train"] = str(path := setting.clicks(f"ids ×{table_scale}"))
+        write_clicks(path, STEPS["train"] * setting.batch_size, id_scale=table_scale)
+    return check_data(Config.model_validate(tree))
 
 
 def reader_of(data: CheckedData, other_file: Path | None = None) -> Reader:

@@ -18,7 +18,7 @@ class Rows:
 
     ids: NDArray[np.int32]
     lists: dict[int, pa.LargeListArray]
-    floats: NDArray[np.float32]  # the scaled numbers, then any label and weight
+    floats: NDArray[np.float32]  # the scaled numbers, then any labels and the weight
 
     @classmethod
     def of(cls, encoded: pa.RecordBatch) -> "Rows":
@@ -61,8 +61,8 @@ class Batch:
     ids: Tensor  # table rows, field by field
     lengths: Tensor  # [fields, padded rows]
     numbers: Tensor  # [rows, numbers, 2]: the value or 0, and whether it is null
-    labels: Tensor  # [rows], or empty when scoring
-    weights: Tensor  # likewise
+    labels: Tensor  # [rows, labels], or empty when scoring
+    weights: Tensor  # [rows], likewise
 
     @property
     def rows(self) -> int:
@@ -77,11 +77,13 @@ class Batch:
         return Batch(*(change(getattr(self, field.name)) for field in fields(self)))
 
 
-def make_batch(rows: Rows | None, shape: RowShape, padded_rows: int) -> Batch:
+def make_batch(rows: Rows | None, shape: RowShape, padded_rows: int, labels: int = 1) -> Batch:
     """`rows` is None for a worker that has none in this step."""
     if rows is None:
-        rows = Rows(np.empty((0, 0), np.int32), {}, np.empty((shape.numbers, 0), np.float32))
-    lengths = np.zeros((shape.lookups, padded_rows), np.int32)
+        rows = Rows(
+            np.empty((0, 0), np.int32), {}, np.empty((shape.numbers + labels + 1, 0), np.float32)
+        )
+    lengths = np.zeros((shape.bags + shape.sequences, padded_rows), np.int32)
     lengths[:, : len(rows)] = 1
     ids = rows.ids.reshape(-1)
     if rows.lists:
@@ -93,5 +95,15 @@ def make_batch(rows: Rows | None, shape: RowShape, padded_rows: int) -> Batch:
     values, target = rows.floats[: shape.numbers].T, rows.floats[shape.numbers :]
     is_null = np.isnan(values)
     numbers = np.stack([np.where(is_null, 0, values), is_null], axis=2)
-    labels, weights = target if len(target) else np.empty((2, 0), np.float32)
-    return Batch(*map(torch.from_numpy, (ids, lengths, numbers, labels, weights)))
+    tensors = ids, lengths, numbers, target[:-1].T, target[-1:].reshape(-1)
+    return Batch(*map(torch.from_numpy, tensors))
+
+
+def padded_tokens(values: Tensor, lengths: Tensor, longest: int) -> Tensor:
+    """From a row for each token [N, D], field by field, to [rows, fields, longest, D]."""
+    counts, owners = lengths.flatten().long(), torch.arange(lengths.numel(), device=lengths.device)
+    shifts = owners * longest - (counts.cumsum(0) - counts)
+    places = shifts.repeat_interleave(counts, output_size=len(values))
+    places += torch.arange(len(values), device=values.device)
+    padded = values.new_zeros(len(counts) * longest, values.shape[1]).index_copy(0, places, values)
+    return padded.view(*lengths.shape, longest, values.shape[1]).transpose(0, 1)

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass
@@ -14,10 +15,13 @@ import numpy as np
 import pyarrow as pa
 
 from crossfuse.pipeline.data.batch import Rows
+from crossfuse.pipeline.data.derived import in_pieces
 from crossfuse.pipeline.data.encoders import Encoders
 from crossfuse.pipeline.data.split import Part, Split
 from crossfuse.pipeline.errors import RunError
 from crossfuse.pipeline.files import atomic
+
+UNUSED_DAYS = 7
 
 
 @dataclass(frozen=True)
@@ -37,20 +41,25 @@ class EncodedParts:
                 first, position = position, position + len(chunk)
                 if start < position:
                     chunk = chunk[max(start - first, 0) : stop - first]
-                    # While this waits, it must hold one copy of the rows and not three.
+                    # While this waits, it must hold one copy of the rows and no finished reader.
+                    chunks = chunks if position < stop else iter(())
                     rows, chunk = Rows.of(chunk if self.cache else self._encode(chunk)), None
                     yield rows
 
     def _raw(self, part: Part) -> Iterator[pa.RecordBatch]:
-        return self.split.read(part, list(self.encoders.roles), keep_dictionaries=True)
+        roles = self.encoders.roles
+        chunks = self.split.read(part, list(roles), keep_dictionaries="text" not in roles.values())
+        if "text" not in roles.values():
+            return chunks
+        return (piece for chunk in chunks for piece in in_pieces(chunk, self.encoders.derived))
 
     def _encode(self, raw: pa.RecordBatch) -> pa.RecordBatch:
-        target = self.split.target
-        return (
-            self.encoders.encode(raw)
-            .append_column("label", pa.array(target.labels(raw).astype(np.float32)))
-            .append_column("weight", pa.array(target.weights(raw)))
-        )
+        encoded, target = self.encoders.encode(raw), self.split.target
+        for values in (*target.all_labels(raw).T, target.weights(raw)):
+            encoded = encoded.append_column(
+                str(encoded.num_columns), pa.array(values, pa.float32())
+            )
+        return encoded
 
     def _cached(self, part: Part, folder: Path) -> Iterator[pa.RecordBatch]:
         """A file is named after everything that decides its contents, so none is ever stale."""
@@ -58,6 +67,7 @@ class EncodedParts:
         name = _digest((*source, part.label, self.split.holdout_of(part.file)))
         path = folder / self._recipe / f"{name}.arrow"
         with suppress(OSError, pa.ArrowInvalid):
+            os.utime(path)
             return _mapped(path)
         chunks = map(self._encode, self._raw(part))
         first = next(chunks)
@@ -77,9 +87,18 @@ class EncodedParts:
 
     @cached_property
     def _recipe(self) -> str:
+        _evict(Path(str(self.cache)))
         code = sorted(Path(__file__).parent.glob("*.py"))
         rows = self.split.target, self.split.held_out, self.split.keep_negatives
         return _digest((self.encoders, *rows, *map(Path.read_bytes, code)))
+
+
+def _evict(folder: Path) -> None:
+    for path in folder.glob("/".join(["[0-9a-f]" * 32] * 2) + ".arrow"):
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > UNUSED_DAYS * 86_400:
+                path.unlink()
+                path.parent.rmdir()
 
 
 def _mapped(path: Path) -> Iterator[pa.RecordBatch]:
@@ -89,7 +108,8 @@ def _mapped(path: Path) -> Iterator[pa.RecordBatch]:
 
 def _digest(value: Any) -> str:
     if is_dataclass(value):
-        value = type(value).__name__, *(getattr(value, field.name) for field in fields(value))
+        names = (field.name for field in fields(value) if field.name != "frequencies")
+        value = type(value).__name__, *(getattr(value, name) for name in names)
     if isinstance(value, tuple):
         value = [*map(_digest, value)]
     contents = value.data if isinstance(value, np.ndarray) else repr(value).encode()

@@ -1,6 +1,6 @@
 """Fitted encoders: raw columns to table rows and scaled numbers, in training and serving alike."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -11,10 +11,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from crossfuse.models.options import RowShape
+from crossfuse.pipeline.data.derived import Columns, Derived, sources_of, with_derived
 from crossfuse.pipeline.data.ids import Keys, distinct_ids, id_keys
 from crossfuse.pipeline.data.key_index import KeyIndex
+from crossfuse.pipeline.data.numbers import as_floats, comparable, signed_log
 from crossfuse.pipeline.data.schema import Role, family
-from crossfuse.pipeline.errors import InputError
 
 # Every table starts with these two rows.
 UNSEEN_ROW, NULL_ROW, RESERVED_ROWS = 0, 1, 2
@@ -186,12 +187,14 @@ Encoder = TableEncoder | ScaledEncoder
 class Encoders:
     lookups: tuple[TableEncoder, ...]
     scaled: tuple[ScaledEncoder, ...]
+    derived: tuple[Derived, ...] = ()
 
     @classmethod
-    def of(cls, encoders: Sequence[Encoder]) -> "Encoders":
+    def of(cls, encoders: Sequence[Encoder], derived: Sequence[Derived] = ()) -> "Encoders":
         return cls(
             tuple(encoder for encoder in encoders if isinstance(encoder, TableEncoder)),
             tuple(encoder for encoder in encoders if isinstance(encoder, ScaledEncoder)),
+            tuple(derived),
         )
 
     @property
@@ -208,19 +211,30 @@ class Encoders:
         """For each of the lookups, its table's place in `tables`."""
         return [self.tables.index(getattr(encoder, "owner", encoder)) for encoder in self.lookups]
 
-    @property
+    @cached_property
     def shape(self) -> RowShape:
-        return RowShape(lookups=len(self.lookups), numbers=len(self.scaled))
-
-    @property
-    def roles(self) -> dict[str, Role]:
-        return {encoder.column: encoder.kind for encoder in self.all}
-
-    def encode(self, raw: pa.RecordBatch | Mapping[str, pa.Array]) -> pa.RecordBatch:
-        """A column for each encoder, named by its place: the lookups first, then the numbers."""
-        return pa.record_batch(
-            {str(n): encoder.encode(raw[encoder.column]) for n, encoder in enumerate(self.all)}
+        return row_shape(
+            [encoder.column for encoder in self.lookups], len(self.scaled), self.derived
         )
+
+    @cached_property
+    def roles(self) -> dict[str, Role]:
+        """The raw columns that it reads."""
+        return sources_of({encoder.column: encoder.kind for encoder in self.all}, self.derived)
+
+    def encode(self, raw: Columns) -> pa.RecordBatch:
+        """A column for each encoder, named by its place: the lookups first, then the numbers."""
+        columns = with_derived(raw, self.derived)
+        return pa.record_batch(
+            {str(n): encoder.encode(columns[encoder.column]) for n, encoder in enumerate(self.all)}
+        )
+
+
+def row_shape(lookups: Sequence[str], numbers: int, derived: Sequence[Derived]) -> RowShape:
+    forms = {made.column: made.form for made in derived}
+    crosses, sequences = ([*forms.values()].count(form) for form in ("cross", "tokens"))
+    texts = [n for n, column in enumerate(lookups) if forms.get(column) in ("characters", "words")]
+    return RowShape(len(lookups) - crosses - sequences, numbers, crosses, sequences, tuple(texts))
 
 
 def list_items(lists: pa.Array) -> tuple[pa.Array, NDArray[np.int64]]:
@@ -229,26 +243,6 @@ def list_items(lists: pa.Array) -> tuple[pa.Array, NDArray[np.int64]]:
         return pa.nulls(0), np.zeros(len(lists), np.int64)
     lengths = pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
     return lists.flatten(), lengths
-
-
-def as_floats(column: str, values: pa.Array) -> NDArray[np.float64]:
-    """Null becomes NaN. Text is parsed, since partition values have no other type."""
-    if pa.types.is_dictionary(values.type):
-        values = values.dictionary_decode()
-    try:
-        return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    except pa.ArrowInvalid as error:
-        raise InputError(f"column {column!r} must hold numbers ({error}). Correct it.") from None
-
-
-def comparable(numbers: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Rounds so that 0.1 is one value in float32 and float64, keeping large integers exact."""
-    with np.errstate(over="ignore"):
-        return np.where(np.abs(numbers) < 2**24, numbers.astype(np.float32), numbers)
-
-
-def signed_log(numbers: NDArray[np.float64]) -> NDArray[np.float64]:
-    return np.sign(numbers) * np.log1p(np.abs(numbers))
 
 
 def _from_one(integers: pa.Array) -> NDArray[np.int64]:

@@ -1,7 +1,7 @@
 """Fits the encoders in one pass, in memory that doesn't grow with the number of rows."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import repeat
@@ -12,6 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from crossfuse.pipeline.config import MAX_TABLE_ROWS, FeatureConfig
+from crossfuse.pipeline.data.derived import Columns, Derived, in_pieces, sources_of, with_derived
 from crossfuse.pipeline.data.encoders import (
     NULL_ROW,
     RESERVED_ROWS,
@@ -23,12 +24,10 @@ from crossfuse.pipeline.data.encoders import (
     SharedEncoder,
     TableEncoder,
     VocabularyEncoder,
-    as_floats,
-    comparable,
     list_items,
-    signed_log,
 )
 from crossfuse.pipeline.data.ids import Keys, distinct_ids, id_keys
+from crossfuse.pipeline.data.numbers import as_floats, comparable, signed_log
 from crossfuse.pipeline.data.split import Part, Split
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.memory import host_memory
@@ -44,36 +43,51 @@ COUNTING_BYTES_PER_ID = 80
 log = logging.getLogger(__name__)
 
 
-def fit_encoders(split: Split, features: Mapping[str, FeatureConfig], max_rows: int) -> Encoders:
+def fit_encoders(
+    split: Split,
+    features: Mapping[str, FeatureConfig],
+    max_rows: int,
+    derived: Sequence[Derived] = (),
+) -> Encoders:
     fitters = [
         _FITTERS[feature.encoding](column, feature)
         for column, feature in features.items()
         if feature.table is None
     ]
     for fitter in fitters:
-        fitter.kinds |= {c: f.kind for c, f in features.items() if f.table == fitter.column}
+        fitter.kinds |= {c: f.field_kind for c, f in features.items() if f.table == fitter.column}
     # An exact encoding must meet every id, so it reads all of the rows.
     exact = [f for f in fitters if f.feature.encoding == "exact" and split.rows > max_rows]
-    fitted = _fit(split, [fitter for fitter in fitters if fitter not in exact], max_rows)
-    fitted |= _fit(split, exact, split.rows)
+    fitted = _fit(split, [fitter for fitter in fitters if fitter not in exact], max_rows, derived)
+    fitted |= _fit(split, exact, split.rows, derived)
     for column, feature in features.items():
         if feature.table is not None:
             unused = np.empty(0, np.float32)
-            fitted[column] = SharedEncoder(column, feature.kind, unused, fitted[feature.table])
-    return Encoders.of([fitted[column] for column in features])
+            fitted[column] = SharedEncoder(
+                column, feature.field_kind, unused, fitted[feature.table]
+            )
+    return Encoders.of([fitted[column] for column in features], derived)
 
 
-def _fit(split: Split, fitters: "list[_Fitter]", max_rows: int) -> dict[str, Any]:
+def _fit(
+    split: Split, fitters: "list[_Fitter]", max_rows: int, derived: Sequence[Derived]
+) -> dict[str, Any]:
     parts = _spread_over(split, max_rows) if fitters else []
     rows = sum(part.rows for part in parts)
-    columns = [column for fitter in fitters for column in fitter.kinds]
+    kinds = {column: kind for fitter in fitters for column, kind in fitter.kinds.items()}
+    derived = [made for made in derived if made.column in kinds]
     random = np.random.default_rng(0)
     with ThreadPoolExecutor(min(pa.cpu_count(), 8)) as pool:
         for part in parts:
             with part.file.named_in_errors():
-                for chunk in split.read(part, columns):
-                    sampled = random.random(len(chunk)) < NUMBER_SAMPLE_ROWS / rows
-                    list(pool.map(_feed, fitters, repeat(chunk), repeat(sampled)))
+                chunks = split.read(part, list(sources_of(kinds, derived)))
+                for raw in (piece for chunk in chunks for piece in in_pieces(chunk, derived)):
+                    sampled = random.random(len(raw)) < NUMBER_SAMPLE_ROWS / rows
+                    list(
+                        pool.map(
+                            _feed, fitters, repeat(with_derived(raw, derived)), repeat(sampled)
+                        )
+                    )
     return {fitter.column: fitter.finish(rows) for fitter in fitters}
 
 
@@ -91,7 +105,8 @@ class _Fitter:
         self.column = column
         self.feature = feature
         # Every column that uses this one's table.
-        self.kinds = {column: feature.kind}
+        self.kind = feature.field_kind
+        self.kinds = {column: self.kind}
 
     def add(self, column: str, values: pa.Array, sampled: NDArray[np.bool_]) -> None:
         raise NotImplementedError
@@ -100,7 +115,7 @@ class _Fitter:
         raise NotImplementedError
 
 
-def _feed(fitter: _Fitter, chunk: pa.RecordBatch, sampled: NDArray[np.bool_]) -> None:
+def _feed(fitter: _Fitter, chunk: Columns, sampled: NDArray[np.bool_]) -> None:
     for column in fitter.kinds:
         fitter.add(column, chunk[column], sampled)
 
@@ -172,21 +187,22 @@ class _VocabularyFitter(_Fitter):
                 f"most. Raise features.{self.column}.min_count, or hash it."
             )
         if len(keys) > room:
+            name = self.column.rpartition(":")[0] if self.feature.kind == "text" else self.column
             log.warning(
                 f"Column {self.column!r} has more ids than its table's {self.feature.size:,} rows, "
-                f"so the rarest share one. Raise features.{self.column}.size to keep them apart."
+                f"so the rarest share one. Raise features.{name}.size to keep them apart."
             )
         kept = _largest(counts, room)
         lookups = np.concatenate([np.zeros(RESERVED_ROWS), counts[kept]])
         lookups[[UNSEEN_ROW, NULL_ROW]] = self.lookups - lookups.sum(), self.nulls
         frequencies = (lookups / rows).astype(np.float32)
-        return VocabularyEncoder(self.column, self.feature.kind, frequencies, keys[kept])
+        return VocabularyEncoder(self.column, self.kind, frequencies, keys[kept])
 
 
 class _HashFitter(_Fitter):
     def __init__(self, column: str, feature: FeatureConfig) -> None:
         super().__init__(column, feature)
-        self.encoder = HashEncoder(column, feature.kind, np.empty(0, np.float32), feature.size)
+        self.encoder = HashEncoder(column, self.kind, np.empty(0, np.float32), feature.size)
         self.lookups = np.zeros(min(feature.size, HASH_FREQUENCIES), np.int64)
 
     def add(self, column: str, values: pa.Array, sampled: NDArray[np.bool_]) -> None:

@@ -1,13 +1,14 @@
 """Carries fitted encoders over to new rows and a changed list of features."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from crossfuse.pipeline.config import MAX_TABLE_ROWS, FeatureConfig
+from crossfuse.pipeline.data.derived import Derived
 from crossfuse.pipeline.data.encoders import (
     RESERVED_ROWS,
     UNSEEN_ROW,
@@ -27,7 +28,11 @@ log = logging.getLogger(__name__)
 
 
 def grow_encoders(
-    earlier: Encoders, split: Split, features: Mapping[str, FeatureConfig], max_rows: int
+    earlier: Encoders,
+    split: Split,
+    features: Mapping[str, FeatureConfig],
+    max_rows: int,
+    derived: Sequence[Derived],
 ) -> Encoders:
     """Bins and scalers stay as they are, vocabularies take in new ids, and new columns are fit."""
     kept = {e.column: e for e in earlier.all if e.column in features}
@@ -38,7 +43,7 @@ def grow_encoders(
             size = _grown_size(encoder, features[column].size)
             to_fit[column] = features[column].model_copy(update={"size": size})
 
-    grown = kept | {e.column: e for e in fit_encoders(split, to_fit, max_rows).all}
+    grown = kept | {e.column: e for e in fit_encoders(split, to_fit, max_rows, derived).all}
     for column, fresh in grown.items():
         if isinstance(old := kept.get(column), VocabularyEncoder):
             assert isinstance(fresh, VocabularyEncoder)
@@ -46,7 +51,13 @@ def grow_encoders(
     for column, fresh in grown.items():
         if isinstance(fresh, SharedEncoder):
             grown[column] = replace(fresh, owner=grown[fresh.owner.column])  # type: ignore[arg-type]
-    return Encoders.of([grown[column] for column in features])
+    return Encoders.of([grown[column] for column in features], derived)
+
+
+def has_same_fields(earlier: Encoders, features: Mapping[str, FeatureConfig]) -> bool:
+    stated = [(column, _stated_encoding(feature)) for column, feature in features.items()]
+    lookups_first = sorted(stated, key=lambda field: field[1] in ("log", "standard"))
+    return [(encoder.column, encoding_of(encoder)) for encoder in earlier.all] == lookups_first
 
 
 def encoding_of(encoder: Encoder) -> str:

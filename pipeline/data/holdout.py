@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from crossfuse.pipeline.data.dataset import Dataset
-from crossfuse.pipeline.data.encoders import as_floats
 from crossfuse.pipeline.data.ids import row_lottery
+from crossfuse.pipeline.data.numbers import as_floats
 from crossfuse.pipeline.data.parquet_file import DataFile
 from crossfuse.pipeline.data.schema import check_columns, family
 from crossfuse.pipeline.errors import InputError

@@ -9,7 +9,7 @@ from crossfuse.pipeline.errors import InputError
 
 Keys = NDArray[np.uint64]
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _BYTE_MASKS = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 
 
@@ -78,15 +78,26 @@ def id_keys(ids: pa.Array) -> Keys:
 
     if lengths.max() <= 8:
         words = word_at_byte[offsets[:-1]] & _BYTE_MASKS.take(lengths)
-        return mix(mix(words + _GOLDEN) + lengths.view(np.uint64))
+        return mix(mix(words + GOLDEN) + lengths.view(np.uint64))
     word_counts = np.maximum((lengths + 7) >> 3, 1)
     first_words = np.cumsum(word_counts) - word_counts
     owner = np.repeat(np.arange(len(ids)), word_counts)
     place = np.arange(len(owner)) - first_words[owner]
     words = word_at_byte[offsets[owner] + 8 * place]
     words &= _BYTE_MASKS[np.minimum(lengths[owner] - 8 * place, 8)]
-    mixed = mix(words + (place + 1).astype(np.uint64) * _GOLDEN)
+    mixed = mix(words + (place + 1).astype(np.uint64) * GOLDEN)
     return mix(np.add.reduceat(mixed, first_words) + lengths.astype(np.uint64))
+
+
+def row_keys(column: str, values: pa.Array) -> Keys:
+    """Each row's key, or 0 for a null."""
+    ids, places = distinct_ids(column, values)
+    return np.where(ids.is_valid().to_numpy(zero_copy_only=False), id_keys(ids), 0)[places]
+
+
+def as_ids(keys: Keys) -> pa.Array:
+    """Keys as a column that any encoder of ids takes."""
+    return pa.Array.from_buffers(pa.binary(8), len(keys), [None, pa.py_buffer(keys.astype("<u8"))])
 
 
 def mix(x: Keys) -> Keys:
@@ -103,4 +114,4 @@ def row_lottery(identity: str, first_row: int, rows: int) -> NDArray[np.float64]
     """A number in [0, 1) for each row, fixed by its file's identity and its place in the file."""
     salt = id_keys(pa.array([identity.encode()], pa.large_binary()))
     places = np.arange(first_row, first_row + rows, dtype=np.uint64)
-    return (mix(salt + places * _GOLDEN) >> np.uint64(11)) * 2.0**-53
+    return (mix(salt + places * GOLDEN) >> np.uint64(11)) * 2.0**-53

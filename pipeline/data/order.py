@@ -5,6 +5,7 @@ few rows of every lane in turn. That depends on the data, the batch size and the
 but not on the workers, who only divide each batch among them, mostly by whole lanes.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -50,6 +51,12 @@ class Order:
         ranks = np.arange(workers)[:, None, None]
         starts, stops = self._runs(step, ranks, np.arange(self.lanes), workers)
         return int((stops - starts).sum((1, 2)).max())
+
+    def usual_shares(self, rank: int, workers: int) -> set[int]:
+        """The commonest sizes of a worker's batches."""
+        steps = range(min(max(self.steps - 1, 1), 64))
+        sizes = (sum(d.stop - d.start for d in self.draws(step, rank, workers)) for step in steps)
+        return {size for size, _ in Counter(filter(None, sizes)).most_common(4)}
 
     def _runs(
         self, step: int, rank: np.ndarray, lanes: np.ndarray, workers: int

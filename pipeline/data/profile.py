@@ -10,9 +10,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from crossfuse.pipeline.data.dataset import Dataset
-from crossfuse.pipeline.data.encoders import as_floats, list_items
+from crossfuse.pipeline.data.encoders import list_items
 from crossfuse.pipeline.data.ids import distinct_ids
 from crossfuse.pipeline.data.integer_ids import look_like_ids
+from crossfuse.pipeline.data.numbers import as_floats
 from crossfuse.pipeline.data.parquet_file import DataFile
 from crossfuse.pipeline.data.sample import sample_rows
 from crossfuse.pipeline.data.schema import check_columns, column_families, type_change_error
@@ -40,11 +41,16 @@ class ColumnProfile:
     note: str
 
 
-def profile_columns(dataset: Dataset, target: Target, ignore: Sequence[str]) -> list[ColumnProfile]:
-    for column in ignore:
+def profile_columns(
+    dataset: Dataset, target: Target, ignore: Sequence[str], texts: Sequence[str] = ()
+) -> list[ColumnProfile]:
+    for column in (*ignore, *texts):
         if column not in dataset.columns:
             hint = did_you_mean(column, dataset.columns)
             raise InputError(f"{dataset.name} has no column {column!r}.{hint}")
+    for column in set(texts) & {*ignore, *target.roles}:
+        raise InputError(f"{column!r} can't be a text feature, as it is a label or is left out.")
+    check_columns(dataset, dict.fromkeys(texts, "text"))
     # pandas stores a shuffled frame's index, which gives away how the rows were once sorted.
     indexes = [name for name in dataset.columns if _PANDAS_INDEX.fullmatch(name)]
     columns = [name for name in dataset.columns if name not in (*target.roles, *ignore, *indexes)]
@@ -52,9 +58,12 @@ def profile_columns(dataset: Dataset, target: Target, ignore: Sequence[str]) -> 
     usable = [c for c in columns if not any(f.endswith("other") for f in families[c])]
     sample = list(sample_rows(dataset, [target.label, *usable], SAMPLE_ROWS))
     labels = np.concatenate([target.labels(chunk) for _, chunk in sample])
+    labels = labels > np.median(labels) if target.is_regression else labels
 
     profiles = [
-        _Column(dataset, column, families[column], sample).profile(labels)
+        ColumnProfile(column, {"kind": "text"}, "text")
+        if column in texts
+        else _Column(dataset, column, families[column], sample).profile(labels)
         if column in usable
         else ColumnProfile(column, None, "of a type that can't be a feature")
         for column in columns

@@ -39,8 +39,7 @@ class Reader:
 
     @property
     def order(self) -> Order:
-        rows = [sum(part.rows for part in parts) for parts in self.split.strata]
-        return Order(rows, self.batch_size, self.lanes)
+        return Order(self.split.stratum_rows, self.batch_size, self.lanes)
 
     def batches(self, epoch: int = 0, first_step: int = 0) -> Iterator[Batch]:
         return prefetch(self._read(epoch, first_step), PREFETCH_BATCHES)
@@ -61,7 +60,12 @@ class Reader:
                         lanes[draw[:2]] = self._open_lane(order, epoch, draw, pool)
                 pieces = [rows for draw in draws for rows in lanes[draw[:2]].take(*draw[2:])]
                 rows = Rows.joined(pieces) if pieces else None
-                yield make_batch(rows, shape, order.largest_share(step, self.workers))
+                yield make_batch(
+                    rows,
+                    shape,
+                    order.largest_share(step, self.workers),
+                    len(self.split.target.each),
+                )
         finally:
             if pool is not None:
                 pool.shutdown(cancel_futures=True)

@@ -9,7 +9,7 @@ from crossfuse.pipeline.data.dataset import Dataset
 from crossfuse.pipeline.data.parquet_file import DataFile
 from crossfuse.pipeline.errors import InputError, did_you_mean
 
-Role = Literal["id", "ids", "number", "label", "weight", "time"]
+Role = Literal["id", "ids", "number", "text", "label", "amount", "weight", "time"]
 
 # For each role: what it needs, and the sets of type families that may stand together.
 _NUMERIC = {"integer", "float", "boolean"}
@@ -22,6 +22,8 @@ _ROLES: dict[Role, tuple[str, list[set[str]]]] = {
         [{f"list of {family}" for family in families} for families in _ID_FAMILIES],
     ),
     "number": ("numbers", [_NUMERIC]),
+    "text": ("strings", [{"text"}]),
+    "amount": ("numbers", [_NUMERIC]),
     "label": ("booleans, whole numbers or strings", [_NUMERIC | {"text"}]),
     "weight": ("numbers", [_NUMERIC]),
     "time": ("times, dates or numbers", [{"timestamp", "date", "text"}, {"integer", "float"}]),
@@ -103,8 +105,12 @@ def fits(dtype: pa.DataType, role: Role) -> bool:
 def check_type(column: str, dtype: pa.DataType, role: Role) -> None:
     if not fits(dtype, role):
         needs = _ROLES[role][0]
-        is_feature = role in ("id", "ids", "number")
-        use = f"a feature of kind {role}" if is_feature else f"data.{role}"
+        is_feature = role in ("id", "ids", "number", "text")
+        use = (
+            f"a feature of kind {role}"
+            if is_feature
+            else f"data.{role}".replace("data.amount", "a regression")
+        )
         fix = "train with another kind for it" if is_feature else "name another column"
         raise InputError(
             f"column {column!r} is {dtype}, but {use} needs {needs}. Convert it, or {fix}."

@@ -47,12 +47,24 @@ class Split:
     strata: tuple[tuple[Part, ...], ...] = ()
     positives: int = 0
     weight: float = 0.0
-    positive_weight: float = 0.0
+    # Of each label, by weight.
+    means: tuple[float, ...] = ()
+    deviations: tuple[float, ...] = ()
     labels_crc32: int = 0
 
     @property
     def rows(self) -> int:
-        return sum(part.rows for parts in self.strata for part in parts)
+        return sum(self.stratum_rows)
+
+    @property
+    def stratum_rows(self) -> list[int]:
+        return [sum(part.rows for part in parts) for parts in self.strata]
+
+    def is_constant(self, label: int) -> bool:
+        """Whether a label is the same in every row that has weight, as far as float32 can tell."""
+        if self.target.each[label].is_regression:
+            return self.deviations[label] <= 1e-6 * abs(self.means[label])
+        return not 1e-12 < self.means[label] < 1 - 1e-12
 
     def read(
         self, part: Part, columns: Sequence[str], keep_dictionaries: bool = False
@@ -106,26 +118,33 @@ def count_split(
         else:
             in_order.append(replace(part, rows=rows))
     strata = (tuple(part for part in parts if part.rows) for parts in (in_order, sorted_positives))
-    _, positives, _, weight, positive_weight, _ = counts.sum(axis=0).tolist()
+    _, positives, _, weight, *moments, _ = counts.sum(axis=0).tolist()
+    means, squares = np.reshape(moments, (2, -1)) / (weight or 1)
     return replace(
         split,
         strata=tuple(parts for parts in strata if parts),
         positives=int(positives),
         weight=weight,
-        positive_weight=positive_weight,
+        means=tuple(means.tolist()),
+        deviations=tuple(np.sqrt((squares - means**2).clip(min=0)).tolist()),
         labels_crc32=zlib.crc32(counts[:, -1].astype("<u4").tobytes()),
     )
 
 
 def _count(split: Split, part: Part) -> np.ndarray:
-    """Rows, positives, runs of positives, weight, the positives' weight, and a checksum."""
-    totals, label_crc, weight_crc = np.zeros(5), 0, 0
+    """Rows, positives, runs of positives, weight, the labels' sums and squares, and a checksum."""
+    target = split.target
+    totals, label_crc, weight_crc = np.zeros(4 + 2 * len(target.each)), 0, 0
     with part.file.named_in_errors():
         for chunk in split.read(part, []):
-            labels = split.target.labels(chunk)
-            weights = split.target.weights(chunk).astype(float)
-            runs = labels[0] + np.count_nonzero(labels[1:] & ~labels[:-1])
-            totals += len(chunk), labels.sum(), runs, weights.sum(), weights[labels].sum()
+            labels, weights = (
+                target.all_labels(chunk).astype(float),
+                target.weights(chunk).astype(float),
+            )
+            hits = (labels[:, 0] > 0) & (not target.is_regression)
+            runs = hits[0] + np.count_nonzero(hits[1:] & ~hits[:-1])
+            moments = np.hstack([labels, labels**2]) * weights[:, None]
+            totals += len(chunk), hits.sum(), runs, weights.sum(), *moments.sum(0)
             label_crc = zlib.crc32(labels.tobytes(), label_crc)
             weight_crc = zlib.crc32(weights.tobytes(), weight_crc)
     return np.append(totals, label_crc ^ weight_crc)

@@ -1,38 +1,61 @@
-"""The label and the sample weight."""
+"""The labels and the sample weight."""
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from crossfuse.pipeline.data.dataset import Dataset
-from crossfuse.pipeline.data.encoders import as_floats
 from crossfuse.pipeline.data.ids import distinct_ids
+from crossfuse.pipeline.data.numbers import as_floats
 from crossfuse.pipeline.data.parquet_file import DataFile
-from crossfuse.pipeline.data.schema import Role, check_columns, family
+from crossfuse.pipeline.data.sample import sample_rows
+from crossfuse.pipeline.data.schema import Role, check_columns, column_families, family
 from crossfuse.pipeline.errors import InputError
 
 _SYNONYMS = {"true": "1", "yes": "1", "1.0": "1", "false": "0", "no": "0", "0.0": "0"}
+_AS_AMOUNT = "For an amount, use `init --task regression` or data.task=regression."
+SAMPLE_ROWS, MOST_CLASS_NUMBERS, MAX_AMOUNT = 100_000, 10, 1e30
+
+Task = Literal["classification", "regression"]
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Target:
+    """A label with its two classes, or with none if it is an amount, and any further labels."""
+
     label: str
-    positive: str
-    negative: str
+    positive: str | None
+    negative: str | None
     weight: str | None = None
+    others: "tuple[Target, ...]" = ()
+
+    @property
+    def is_regression(self) -> bool:
+        return self.positive is None
+
+    @property
+    def task(self) -> Task:
+        return "regression" if self.is_regression else "classification"
+
+    @property
+    def each(self) -> "tuple[Target, ...]":
+        return self, *self.others
 
     @property
     def roles(self) -> dict[str, Role]:
-        return (
-            {self.label: "label", self.weight: "weight"} if self.weight else {self.label: "label"}
-        )
+        roles: dict[str, Role] = {
+            t.label: "amount" if t.is_regression else "label" for t in self.each
+        }
+        return roles | ({self.weight: "weight"} if self.weight else {})
 
     def for_scoring(self, dataset: Dataset) -> "Target":
         """Checks held-out data, which may come without the weight that training needed."""
@@ -44,9 +67,16 @@ class Target:
         return target
 
     def is_positive(self, value: str) -> bool:
-        return _meaning(value) == _meaning(self.positive)
+        return _meaning(value) == _meaning(self.positive or "")
 
-    def labels(self, raw: pa.RecordBatch) -> NDArray[np.bool_]:
+    def all_labels(self, raw: pa.RecordBatch) -> NDArray[np.float32]:
+        """[rows, labels]"""
+        return np.stack([each.labels(raw) for each in self.each], axis=1).astype(np.float32)
+
+    def labels(self, raw: pa.RecordBatch) -> np.ndarray:
+        """The first label: whether each row is positive, or its amount."""
+        if self.positive is None or self.negative is None:
+            return _amounts(self.label, raw[self.label])
         classes, places = _classes(self.label, raw[self.label])
         for value in classes:
             if _meaning(value) not in (_meaning(self.positive), _meaning(self.negative)):
@@ -69,13 +99,44 @@ class Target:
 
 
 def find_target(
-    dataset: Dataset, label: str, positive: str | None = None, weight: str | None = None
+    dataset: Dataset,
+    label: str,
+    positive: str | None = None,
+    weight: str | None = None,
+    task: Task | None = None,
+    others: Sequence[str] = (),
 ) -> Target:
-    """Reads the whole label column to find its two classes.
-
-    Unless it is named, the positive class is 1, true or yes, or else the rarer of the two.
-    """
+    """Without a `task` or a `positive` class, a label of many different numbers is an amount."""
     check_columns(dataset, Target(label, "", "", weight).roles)
+    rest = tuple(find_target(dataset, other) for other in others)
+    if task == "regression" or (task is None and positive is None and _is_amount(dataset, label)):
+        check_columns(dataset, {label: "amount"})
+        return Target(label, None, None, weight, rest)
+    return Target(label, *_find_classes(dataset, label, positive), weight, rest)
+
+
+def _is_amount(dataset: Dataset, label: str) -> bool:
+    if (
+        not column_families(dataset, label).keys() <= {"integer", "float"}
+        or label in dataset.files[0].partitions
+    ):
+        return False
+    sample = [as_floats(label, raw[label]) for _, raw in sample_rows(dataset, [label], SAMPLE_ROWS)]
+    return len(np.unique(np.concatenate(sample))) > MOST_CLASS_NUMBERS
+
+
+def _amounts(label: str, values: pa.Array) -> NDArray[np.float64]:
+    amounts = as_floats(label, values)
+    if len(bad := amounts[~(np.abs(amounts) <= MAX_AMOUNT)]):
+        raise InputError(
+            f"the label {label!r} holds {'null' if np.isnan(bad[0]) else bad[0]}. Give every row a "
+            f"number within ±{MAX_AMOUNT:g}, or remove those rows."
+        )
+    return amounts
+
+
+def _find_classes(dataset: Dataset, label: str, positive: str | None) -> tuple[str, str]:
+    """Reads the whole column. Unless named, the positive class is 1, true or yes, or the rarer."""
     counts: Counter[str] = Counter()
     with ThreadPoolExecutor(8) as pool:
         groups = dataset.groups()
@@ -102,7 +163,7 @@ def find_target(
     default = "1" if "1" in spelling else rarer_first[0]
     chosen = spelling.pop(default if positive is None else _meaning(positive))
     (other,) = spelling.values()
-    return Target(label, chosen, other, weight)
+    return chosen, other
 
 
 def _count_classes(label: str, file: DataFile, group: int) -> Counter[str]:
@@ -120,7 +181,7 @@ def _refuse_third_class(label: str, counts: Counter[str]) -> None:
         examples = ", ".join(f"{value!r:.40}" for value, _ in counts.most_common(5))
         raise InputError(
             f"the label {label!r} has more than two values ({examples}). "
-            "Map it to two classes, or name another column."
+            f"Map it to two classes, or name another column. {_AS_AMOUNT}"
         )
 
 
@@ -130,7 +191,7 @@ def _classes(label: str, values: pa.Array) -> tuple[list[str], NDArray[np.int32]
     except InputError:
         raise InputError(
             f"the label {label!r} holds numbers that are not classes. "
-            "Map it to two classes, such as 0 and 1, or name another column."
+            f"Map it to two classes, such as 0 and 1, or name another column. {_AS_AMOUNT}"
         ) from None
     classes = [(value or b"").decode(errors="replace") for value in ids.to_pylist()]
     if not all(value.strip() for value in classes):

@@ -9,6 +9,8 @@ from functools import cached_property
 
 from crossfuse.pipeline.config import Config
 from crossfuse.pipeline.data.dataset import Dataset
+from crossfuse.pipeline.data.fields import model_fields
+from crossfuse.pipeline.data.growth import has_same_fields
 from crossfuse.pipeline.data.holdout import ChosenRows, RowRange
 from crossfuse.pipeline.data.schema import Role, check_columns
 from crossfuse.pipeline.data.split import Split, count_split
@@ -53,7 +55,8 @@ class Candidate:
     def config(self) -> Config:
         config, ledger = self.settings, self.ledger
         folders = [folder for day in self.days for folder in ledger.ready[day].folders]
-        data = config.data.model_copy(update={"train": folders, "positive": ledger.target.positive})
+        found = {"positive": ledger.target.positive, "task": ledger.target.task}
+        data = config.data.model_copy(update={"train": folders, **found})
         train = config.train
         if self.parent:
             warm = {
@@ -185,7 +188,13 @@ def recipe(config: Config) -> str:
 def obstacle_to_warm_start(champion: Champion, config: Config) -> str | None:
     before, now = asdict(champion.predictor.blueprint.options), asdict(config.model)
     changed = [key for key in now if before.get(key) != now[key] and key != "dropout"]
-    return f"model.{changed[0]} has changed" if changed else None
+    if changed:
+        return f"model.{changed[0]} has changed"
+    if not config.model.can_change_fields() and not has_same_fields(
+        champion.predictor.encoders, model_fields(config)[0]
+    ):
+        return f"the features have changed, and {config.model.type} can't follow that"
+    return None
 
 
 def _digest(values: object) -> str:

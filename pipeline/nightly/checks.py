@@ -12,8 +12,8 @@ from typing import Literal
 import numpy as np
 
 from crossfuse.pipeline.config_nightly import Check, ChecksConfig
-from crossfuse.pipeline.nightly.paired import Estimate, Interval
 from crossfuse.pipeline.nightly.summary import Summary, Values
+from crossfuse.pipeline.paired import Estimate, Interval
 
 # In standard errors. Chance goes past it once in 16,000 tries.
 CHANCE = 4.0

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from crossfuse.pipeline.config_nightly import GateConfig
-from crossfuse.pipeline.nightly.paired import CONFIDENCE, Estimate, Interval, Rows
+from crossfuse.pipeline.metrics import LOWER_IS_BETTER, loss_name
+from crossfuse.pipeline.paired import CONFIDENCE, Amounts, Estimate, Interval, Rows
 
 # With fewer rows of a class than this, the intervals are rough, and a slice is not judged.
 FEW_ROWS = 30
@@ -14,6 +16,8 @@ FEW_ROWS = 30
 CALIBRATION_MARGIN = 0.05
 NAMES = {
     "logloss": "log loss",
+    "rmse": "RMSE",
+    "mae": "MAE",
     "auc": "AUC",
     "group_auc": "group AUC",
     "calibration": "calibration",
@@ -38,6 +42,23 @@ class Findings:
     positives: int
     metrics: dict[str, Comparison]
 
+    @property
+    def loss(self) -> tuple[str, Comparison]:
+        name = loss_name(self.metrics)
+        return NAMES[name], self.metrics[name]
+
+
+class Scored(NamedTuple):
+    """Some rows, and each model's outputs for them."""
+
+    rows: Rows
+    candidate: np.ndarray
+    champion: np.ndarray | None
+
+    def at(self, places: np.ndarray) -> "Scored":
+        champion = None if self.champion is None else self.champion[places]
+        return Scored(self.rows[places], self.candidate[places], champion)
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -56,12 +77,17 @@ def judge(
     champion: np.ndarray | None,
     slices: Mapping[str, np.ndarray],
     config: GateConfig,
+    other_labels: Mapping[str, Scored] | None = None,
 ) -> Verdict:
-    """Takes each model's logits, and the places of each slice's rows by its name."""
-    unjudged = Findings(len(rows.labels), int(rows.labels.sum()), {})
+    """Takes each model's outputs, and the places of each slice's rows by its name.
+
+    A further label is judged as a slice is.
+    """
+    unjudged = Findings(len(rows.labels), rows.positives, {})
     caution = None
     if rows.rarer_class < FEW_ROWS:
         kind = "positives" if 2 * unjudged.positives <= unjudged.rows else "negatives"
+        kind = "differing amounts" if isinstance(rows, Amounts) else kind
         caution = (
             f"Too few {kind} to judge: {rows.rarer_class} in {unjudged.rows:,} rows. "
             "Only a gross fault would show."
@@ -71,23 +97,21 @@ def judge(
             False, "The candidate diverged: some scores are not finite.", None, unjudged, {}
         )
     if not rows.rarer_class:
-        return Verdict(False, "The gate's rows have only one class.", caution, unjudged, {})
+        return Verdict(
+            False, "The gate's rows have only one class or amount.", caution, unjudged, {}
+        )
 
     overall = _compare(rows, candidate, champion, CONFIDENCE)
-    parts = {name: rows[places] for name, places in slices.items()}
-    judged = [name for name, part in parts.items() if part.rarer_class >= FEW_ROWS]
+    parts = {name: Scored(rows, candidate, champion).at(places) for name, places in slices.items()}
+    parts |= {f"the label {label!r}": scored for label, scored in (other_labels or {}).items()}
+    judged = [name for name, part in parts.items() if part.rows.rarer_class >= FEW_ROWS]
     # Bonferroni's correction: among many slices, some would show harm by chance.
     confidence = 1 - (1 - CONFIDENCE) / max(len(judged), 1)
     by_slice = {
-        name: _compare(
-            parts[name],
-            candidate[places],
-            None if champion is None else champion[places],
-            confidence,
-        )
+        name: _compare(*part, confidence)
         if name in judged
-        else Findings(len(places), int(parts[name].labels.sum()), {})
-        for name, places in slices.items()
+        else Findings(len(part.candidate), part.rows.positives, {})
+        for name, part in parts.items()
     }
     objections = [*_floors(rows, candidate, overall, config)]
     if champion is not None:
@@ -100,7 +124,7 @@ def _compare(
     rows: Rows, candidate: np.ndarray, champion: np.ndarray | None, confidence: float
 ) -> Findings:
     metrics = {}
-    for name in NAMES:
+    for name in rows.METRICS:
         if name == "group_auc" and rows.groups is None:
             continue
         measure = getattr(rows, name)
@@ -115,13 +139,13 @@ def _compare(
                 (own - other).interval(confidence),
                 _is_harm(name, own, other, confidence),
             )
-    return Findings(len(rows.labels), int(rows.labels.sum()), metrics)
+    return Findings(len(rows.labels), rows.positives, metrics)
 
 
 def _is_harm(name: str, own: Estimate, other: Estimate, confidence: float) -> bool:
     difference = (own - other).interval(confidence)
     if name != "calibration":
-        return difference.low > 0 if name == "logloss" else difference.high < 0
+        return difference.low > 0 if name in LOWER_IS_BETTER else difference.high < 0
     # It is further from 1 if the difference and the midpoint's error have one sign.
     alone, twice_midpoint = own.interval(confidence), (own + other).interval(confidence)
     too_high = alone.low > 1 + CALIBRATION_MARGIN and difference.low > 0 and twice_midpoint.low > 2
@@ -132,20 +156,23 @@ def _is_harm(name: str, own: Estimate, other: Estimate, confidence: float) -> bo
 
 
 def _floors(rows: Rows, logits: np.ndarray, overall: Findings, config: GateConfig) -> Iterator[str]:
-    auc, loss, ratio = (overall.metrics[n].candidate for n in ("auc", "logloss", "calibration"))
+    auc, title, loss = overall.metrics["auc"].candidate, overall.loss[0], overall.loss[1].candidate
     if config.min_auc is not None and auc.value < config.min_auc:
         yield f"The AUC, {auc.value:.4f}, is below gate.min_auc, {config.min_auc:g}."
-    if config.max_logloss is not None and loss.value > config.max_logloss:
-        yield f"The log loss, {loss.value:.4f}, is above gate.max_logloss, {config.max_logloss:g}."
-    if (limit := config.max_calibration_error) is not None and abs(ratio.value - 1) > limit:
+    key = f"max_{rows.METRICS[0]}"
+    if (limit := getattr(config, key)) is not None and loss.value > limit:
+        yield f"The {title}, {loss.value:.4f}, is above gate.{key}, {limit:g}."
+    if (limit := config.max_calibration_error) is not None:
+        ratio = overall.metrics["calibration"].candidate.value
+        if abs(ratio - 1) > limit:
+            yield (
+                f"The mean score is {ratio:.3f} times the positive rate, and "
+                f"gate.max_calibration_error is {limit:g}."
+            )
+    constant = rows.constant_loss()
+    if (rows.loss(logits) - constant).interval().low > 0:
         yield (
-            f"The mean score is {ratio.value:.3f} times the positive rate, and "
-            f"gate.max_calibration_error is {limit:g}."
-        )
-    constant = rows.constant_logloss()
-    if (rows.logloss(logits) - constant).interval().low > 0:
-        yield (
-            f"The log loss, {loss.value:.4g}, is clearly worse than the {constant.value:.4g} of "
+            f"The {title}, {loss.value:.4g}, is clearly worse than the {constant.value:.4g} of "
             "giving every row the same score."
         )
 
@@ -153,28 +180,28 @@ def _floors(rows: Rows, logits: np.ndarray, overall: Findings, config: GateConfi
 def _against_champion(
     overall: Findings, slices: Mapping[str, Findings], require_gain: bool, caution: str | None
 ) -> Iterator[str]:
-    loss = overall.metrics["logloss"]
+    title, loss = overall.loss
     assert loss.difference is not None
     if loss.difference.value > 0:
-        yield f"The log loss is worse than the champion's: {_figures(loss)}."
+        yield f"The {title} is worse than the champion's: {_figures(loss)}."
     for place, findings in {"": overall, **{f" for {n}": f for n, f in slices.items()}}.items():
         for name, comparison in findings.metrics.items():
             if comparison.is_harm:
                 figures = _figures(comparison)
                 yield f"The {NAMES[name]}{place} is worse than the champion's: {figures}."
     if require_gain and (caution or loss.difference.high >= 0):
-        yield f"gate.require_gain is set, and the gain in log loss is not clear: {_figures(loss)}."
+        yield f"gate.require_gain is set, and the gain in {title} is not clear: {_figures(loss)}."
 
 
 def _approval(overall: Findings, caution: str | None) -> str:
-    loss, auc = overall.metrics["logloss"], overall.metrics["auc"].candidate
+    (title, loss), auc = overall.loss, overall.metrics["auc"].candidate
     if loss.difference is None:
         return (
-            f"There was no champion, and no floor is broken: log loss "
+            f"There was no champion, and no floor is broken: {title} "
             f"{loss.candidate.value:.4f}, AUC {auc.value:.4f}."
         )
     standing = "better than" if loss.difference.high < 0 and not caution else "no worse than"
-    return f"The log loss is {standing} the champion's, {_figures(loss)}, and nothing shows harm."
+    return f"The {title} is {standing} the champion's, {_figures(loss)}, and nothing shows harm."
 
 
 def _figures(comparison: Comparison) -> str:

@@ -9,12 +9,13 @@ import pyarrow as pa
 
 from crossfuse.pipeline.config_nightly import GateConfig
 from crossfuse.pipeline.data.dataset import Dataset
-from crossfuse.pipeline.data.encoders import as_floats
-from crossfuse.pipeline.data.ids import distinct_ids, id_keys
+from crossfuse.pipeline.data.ids import distinct_ids, row_keys
+from crossfuse.pipeline.data.numbers import as_floats
 from crossfuse.pipeline.data.schema import family, fits
 from crossfuse.pipeline.data.split import Split
 from crossfuse.pipeline.metrics import sigmoid
-from crossfuse.pipeline.nightly.paired import Rows
+from crossfuse.pipeline.nightly.gate import Scored
+from crossfuse.pipeline.paired import Amounts, Rows, labelled_rows
 from crossfuse.pipeline.serve.predictor import Predictor
 
 SLICES_PER_COLUMN = 12
@@ -33,6 +34,7 @@ class ScoredRows:
     champion: np.ndarray | None
     slices: dict[str, np.ndarray]
     request: pa.RecordBatch
+    other_labels: dict[str, Scored]
 
 
 def score_rows(
@@ -48,26 +50,36 @@ def score_rows(
             for raw in split.read(part, columns):
                 if request is None:
                     request = raw.select(list(candidate.encoders.roles)).slice(0, SERVED_ROWS)
-                found["labels"].append(split.target.labels(raw))
+                found["labels"].append(split.target.all_labels(raw))
                 found["weights"].append(split.target.weights(raw).astype(float))
-                found["candidate"].append(candidate.logits(raw))
+                found["candidate"].append(candidate.outputs(raw))
                 if champion is not None:
-                    found["champion"].append(champion.logits(readable_by(champion, raw)))
+                    found["champion"].append(champion.outputs(readable_by(champion, raw)))
                 if config.group:
-                    found["groups"].append(_group_keys(config.group, raw[config.group]))
+                    found["groups"].append(row_keys(config.group, raw[config.group]))
                 for column in config.slices:
                     sliced[column].append(_slice_values(column, raw[column]))
     whole = {name: np.concatenate(pieces) for name, pieces in found.items()}
     groups = _numbered(whole["groups"]) if config.group else None
     slices = {name: at for column in sliced for name, at in _slices(column, sliced[column]).items()}
-    rows = Rows(whole["labels"], whole["weights"], groups)
-    return ScoredRows(rows, whole["candidate"], whole.get("champion"), slices, request)
+    first, *others = (
+        Scored(
+            labelled_rows(
+                target.is_regression, whole["labels"][:, place], whole["weights"], groups
+            ),
+            whole["candidate"][:, place],
+            whole["champion"][:, place] if champion else None,
+        )
+        for place, target in enumerate(split.target.each)
+    )
+    by_label = {t.label: scored for t, scored in zip(split.target.others, others, strict=True)}
+    return ScoredRows(*first, slices, request, by_label)
 
 
 def read_gate_columns(dataset: Dataset, config: GateConfig) -> None:
     """Raises InputError for a value that can't name a slice or a group."""
     readers = dict.fromkeys(config.slices, _slice_values)
-    readers |= {config.group: _group_keys} if config.group else {}
+    readers |= {config.group: row_keys} if config.group else {}
     for file, group in dataset.groups():
         for column in readers.keys() & file.columns:
             with file.named_in_errors():
@@ -75,21 +87,23 @@ def read_gate_columns(dataset: Dataset, config: GateConfig) -> None:
                     readers[column](column, raw[column])
 
 
-def serving_fault(model: Path, scored: ScoredRows, trainer_logloss: float | None) -> str | None:
+def serving_fault(model: Path, scored: ScoredRows, trainer_loss: float | None) -> str | None:
     """`model` is the registered folder, which MLflow loads with the code that it carries."""
     import mlflow.pyfunc
 
-    loss = scored.rows.logloss(scored.candidate).value
-    if trainer_logloss is None or not np.isclose(loss, trainer_logloss, rtol=TRAINER_TOLERANCE):
-        return (
-            f"The registered model's log loss is {loss:.6g}, not the trainer's {trainer_logloss}."
-        )
+    loss = scored.rows.loss(scored.candidate).value
+    if trainer_loss is None or not np.isclose(loss, trainer_loss, rtol=TRAINER_TOLERANCE):
+        return f"The registered model's loss is {loss:.6g}, not the trainer's {trainer_loss}."
     frame = scored.request.to_pandas(integer_object_nulls=True, ignore_metadata=True)
     try:
         served = mlflow.pyfunc.load_model(str(model)).predict(frame)["score"].to_numpy()
     except Exception as error:
         return f"The registered model fails when MLflow serves it: {error}"
-    gap = np.abs(served - sigmoid(scored.candidate[: len(frame)])).max()
+    outputs = scored.candidate[: len(frame)]
+    if isinstance(scored.rows, Amounts):
+        gap = np.abs(served - outputs).max() / (np.abs(scored.candidate).max() or 1)
+    else:
+        gap = np.abs(served - sigmoid(outputs)).max()
     return None if gap <= SERVING_TOLERANCE else f"Served by MLflow, scores are off by {gap:.2g}."
 
 
@@ -99,11 +113,6 @@ def readable_by(model: Predictor, raw: pa.RecordBatch) -> dict[str, pa.Array]:
         column: raw[column] if fits(raw[column].type, role) else pa.nulls(len(raw))
         for column, role in model.encoders.roles.items()
     }
-
-
-def _group_keys(column: str, values: pa.Array) -> np.ndarray:
-    ids, places = distinct_ids(column, values)
-    return np.where(ids.is_valid().to_numpy(zero_copy_only=False), id_keys(ids), 0)[places]
 
 
 def _numbered(keys: np.ndarray) -> np.ndarray:

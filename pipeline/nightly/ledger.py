@@ -22,8 +22,8 @@ from crossfuse.pipeline.nightly.decisions import Decisions
 from crossfuse.pipeline.nightly.gate import FEW_ROWS
 from crossfuse.pipeline.nightly.gate_rows import read_gate_columns, readable_by
 from crossfuse.pipeline.nightly.lineage import Champion
-from crossfuse.pipeline.nightly.paired import Rows
 from crossfuse.pipeline.nightly.summary import SAMPLE_ROWS, Summary, read_whole, summarise
+from crossfuse.pipeline.paired import labelled_rows
 from crossfuse.pipeline.storage import Folder
 from crossfuse.pipeline.train.sealed import DamagedError, read_sealed, write_sealed
 
@@ -144,7 +144,8 @@ class Ledger:
             with file.named_in_errors():
                 labels.append(self.target.labels(raw))
                 logits.append(model.logits(readable_by(model, raw)))
-        rows = Rows(np.concatenate(labels), np.ones(sum(map(len, labels))))
+        weights = np.ones(sum(map(len, labels)))
+        rows = labelled_rows(self.target.is_regression, np.concatenate(labels), weights)
         if rows.rarer_class < FEW_ROWS:
             return []
         return check_signal(

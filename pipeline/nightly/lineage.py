@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from crossfuse.pipeline.errors import RunError
 from crossfuse.pipeline.nightly.cut import Cut
 from crossfuse.pipeline.nightly.days import Calendar
-from crossfuse.pipeline.nightly.paired import Interval
+from crossfuse.pipeline.paired import Interval
 from crossfuse.pipeline.serve.predictor import Predictor
 from crossfuse.pipeline.tracking import artifacts
 from crossfuse.pipeline.tracking.aliases import CHAMPION, Registry

@@ -7,10 +7,12 @@ from datetime import date
 
 from crossfuse.pipeline.config import Config
 from crossfuse.pipeline.data.dataset import open_dataset
-from crossfuse.pipeline.data.target import Target, find_target
+from crossfuse.pipeline.data.fields import model_fields
+from crossfuse.pipeline.data.target import Target
 from crossfuse.pipeline.errors import InputError, did_you_mean
 from crossfuse.pipeline.nightly.days import Day
 from crossfuse.pipeline.nightly.lineage import Champion
+from crossfuse.pipeline.train.prepare import check_task, target_in
 
 NEARBY_DAYS = 14
 
@@ -29,6 +31,7 @@ def check_config(config: Config, night: date) -> None:
             "`nightly` needs the config to list its features, so that a new column never slips "
             "in. `crossfuse init` writes them."
         )
+    model_fields(config)
     if config.gate.share + data.valid_share >= 1:
         raise InputError("gate.share and data.valid_share leave no rows to train on. Lower one.")
     if first_day and night < first_day:
@@ -43,6 +46,7 @@ def check_column_names(config: Config, ready: Mapping[date, Day], night: date) -
     keys = dict.fromkeys(config.features or {}, "features")
     keys |= dict.fromkeys(config.gate.slices, "gate.slices")
     others = {config.gate.group: "gate.group", config.data.time: "data.time"}
+    keys |= dict.fromkeys(config.data.other_labels, "data.other_labels")
     others |= {config.data.weight: "data.weight", config.data.label: "data.label"}
     keys |= {column: key for column, key in others.items() if column}
     seen: set[str] = set()
@@ -62,20 +66,39 @@ def check_column_names(config: Config, ready: Mapping[date, Day], night: date) -
 def target_of(
     config: Config, champion: Champion | None, ready: Mapping[date, Day], night: date
 ) -> Target:
+    target = _find_target(config, champion, ready, night)
+    check_task(config, target)
+    for key in ["max_logloss", "max_calibration_error"] if target.is_regression else ["max_rmse"]:
+        if getattr(config.gate, key) is not None:
+            raise InputError(f"gate.{key} has no effect in a {target.task}. Remove it.")
+    return target
+
+
+def _find_target(
+    config: Config, champion: Champion | None, ready: Mapping[date, Day], night: date
+) -> Target:
     """The champion's classes hold, so that a day can't swap which one is positive."""
     data = config.data
     if champion is not None:
         target = champion.predictor.target
-        if target.label != data.label or (data.positive and not target.is_positive(data.positive)):
+        labels = [each.label for each in target.each]
+        is_other = labels != [data.label, *data.other_labels] or data.task not in (
+            None,
+            target.task,
+        )
+        if is_other or (data.positive and not target.is_positive(data.positive)):
+            scored = (
+                f"{t.label!r}" + f" = {t.positive!r}" * (not t.is_regression) for t in target.each
+            )
             raise InputError(
-                f"The champion scores {target.label!r} = {target.positive!r}, and this config "
-                "predicts something else. Give it another `name`."
+                f"The champion scores {' and '.join(scored)}, and this config predicts something "
+                "else. Give it another `name`."
             )
         return replace(target, weight=data.weight)
     errors = []
     for day in _nearest(ready, night):
         try:
-            return find_target(open_dataset(day.folders), data.label, data.positive, data.weight)
+            return target_in(open_dataset(day.folders), data)
         except InputError as error:
             errors.append(error)
     raise errors[0]

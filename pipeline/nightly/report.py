@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from jinja2 import Environment, StrictUndefined
 
 from crossfuse.pipeline.credentials import redacted
-from crossfuse.pipeline.metrics import Scores
+from crossfuse.pipeline.metrics import Scores, loss_name
 from crossfuse.pipeline.nightly.candidate import Candidate
 from crossfuse.pipeline.nightly.gate import FEW_ROWS, NAMES, Verdict
 from crossfuse.pipeline.nightly.gate_rows import ScoredRows
@@ -41,13 +41,14 @@ class Report:
             nights=nights,
             metric_names=NAMES,
             few_rows=FEW_ROWS,
+            loss=loss_name({name for night in nights for name in night.metrics}),
             calibration=self._calibration(),
             trend=_trend(nights),
         )
         return redacted(page)
 
     def _calibration(self) -> str | None:
-        if not (self.scored and self.verdict and self.verdict.overall.metrics):
+        if not (self.scored and self.verdict and "calibration" in self.verdict.overall.metrics):
             return None
         from crossfuse.pipeline.tracking.plots import calibration_curves
 
@@ -61,7 +62,7 @@ class Report:
 
 
 def _trend(nights: Sequence[Night]) -> str | None:
-    judged = [night for night in nights if "logloss" in night.metrics]
+    judged = [night for night in nights if "auc" in night.metrics]
     if len(judged) < 2:
         return None
     from crossfuse.pipeline.tracking.plots import trend_plot

@@ -10,13 +10,15 @@ import pyarrow as pa
 
 from crossfuse.pipeline.config import FeatureConfig
 from crossfuse.pipeline.data.dataset import Dataset
-from crossfuse.pipeline.data.encoders import as_floats, list_items
+from crossfuse.pipeline.data.encoders import list_items
 from crossfuse.pipeline.data.ids import distinct_ids, id_keys
+from crossfuse.pipeline.data.numbers import as_floats
 from crossfuse.pipeline.data.parquet_file import DataFile
 from crossfuse.pipeline.data.sample import sample_rows
 from crossfuse.pipeline.data.schema import check_columns
 from crossfuse.pipeline.data.split import count_split
 from crossfuse.pipeline.data.target import Target
+from crossfuse.pipeline.data.text import Texts
 
 SAMPLE_ROWS = 100_000
 
@@ -57,6 +59,9 @@ def summarise(
     kinds = {column: f.kind for column, f in features.items() if column in dataset.columns}
     check_columns(dataset, target.roles | kinds)
     split = count_split(dataset, target)
+    # An amount is watched as a feature is, and so is a further class.
+    for each in target.each[not target.is_regression :]:
+        kinds[each.label] = "number" if each.is_regression else "id"
     stored = [column for column in kinds if column in dataset.files[0].schema.names]
     pieces: dict[str, list[np.ndarray]] = defaultdict(list)
     nulls, rows = dict.fromkeys(stored, 0), 0
@@ -97,6 +102,9 @@ def _present(column: str, values: pa.Array, kind: str) -> tuple[np.ndarray, int]
     if kind == "number":
         numbers = as_floats(column, values)
         return numbers[~np.isnan(numbers)], int(np.isnan(numbers).sum())
+    if kind == "text":
+        # Most texts are new each day, so their words are what is compared.
+        values, kind = Texts(column, values).words(), "ids"
     items, lengths = list_items(values) if kind == "ids" else (values, None)
     ids, places = distinct_ids(column, items)
     is_valid = ids.is_valid().to_numpy(zero_copy_only=False)[places]

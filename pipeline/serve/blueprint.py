@@ -1,15 +1,17 @@
 """All of a stored model but its weights. docs/architecture.md gives the format."""
 
 import json
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
-from crossfuse.models.options import ModelOptions
-from crossfuse.pipeline.config import ModelConfig
+from crossfuse.models.options import ModelOptions, RowShape
+from crossfuse.pipeline.config import ModelConfig, model_keys
+from crossfuse.pipeline.data.derived import Derived
 from crossfuse.pipeline.data.encoders import (
     BinsEncoder,
     Encoder,
@@ -37,9 +39,20 @@ _ENCODER_TYPES: dict[str, type[Encoder]] = {
 
 @dataclass(frozen=True)
 class Blueprint:
+    """`widths` has each lookup's embedding width, which a growing table keeps."""
+
     options: ModelOptions
     encoders: Encoders
     target: Target
+    widths: tuple[int, ...]
+
+    @property
+    def shape(self) -> RowShape:
+        shape = self.encoders.shape
+        return replace(shape, widths=self.widths[: shape.lookups], labels=len(self.target.each))
+
+    def linear_columns(self, lookup: int) -> int:
+        return linear_columns(self.options, self.shape, lookup)
 
     def files(self) -> dict[str, bytes]:
         arrays, entries = {}, []
@@ -55,9 +68,11 @@ class Blueprint:
             entries.append(entry)
         manifest = {
             "format": FORMAT,
-            "model": asdict(self.options),
+            "model": model_keys(self.options),
             "target": asdict(self.target),
             "encoders": entries,
+            "derived": list(map(asdict, self.encoders.derived)),
+            "widths": self.widths,
         }
         return {
             ENCODERS_FILE: safetensors.numpy.save(arrays),
@@ -81,8 +96,27 @@ class Blueprint:
             if "owner" in entry:
                 entry["owner"] = encoders[entry["owner"]]
             encoders[entry["column"]] = _ENCODER_TYPES[entry.pop("type")](**entry)
+        try:
+            options = TypeAdapter(ModelConfig).validate_python(manifest["model"])
+        except ValidationError as error:
+            cause = error.errors()[0]["msg"].removeprefix("Value error, ")
+            raise InputError(f"The model in {folder} can't be built: {cause}.") from None
         return cls(
-            TypeAdapter(ModelConfig).validate_python(manifest["model"]),
-            Encoders.of(list(encoders.values())),
-            Target(**manifest["target"]),
+            options,
+            Encoders.of(list(encoders.values()), [Derived(**made) for made in manifest["derived"]]),
+            TypeAdapter(Target).validate_python(manifest["target"]),
+            tuple(manifest["widths"]),
         )
+
+
+def lookup_widths(options: ModelOptions, shape: RowShape, rows: Iterable[int]) -> tuple[int, ...]:
+    """For the lookups whose tables have so many `rows`."""
+    return tuple(
+        0 if shape.lookups <= place < shape.bags else options.lookup_width(size, shape)
+        for place, size in enumerate(rows)
+    )
+
+
+def linear_columns(options: ModelOptions, shape: RowShape, lookup: int) -> int:
+    """A table has these after its embedding."""
+    return shape.labels * (options.has_linear and lookup < shape.bags)

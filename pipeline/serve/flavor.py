@@ -8,7 +8,6 @@ import pyarrow as pa
 
 from crossfuse.pipeline.data.schema import check_type
 from crossfuse.pipeline.errors import InputError, did_you_mean
-from crossfuse.pipeline.metrics import sigmoid
 from crossfuse.pipeline.serve.predictor import Predictor
 
 
@@ -26,8 +25,8 @@ class FrameScorer:
                 )
             columns[column] = _to_arrow(column, frame[column])
             check_type(column, columns[column].type, role)
-        scores = sigmoid(self._predictor.logits(columns))
-        return pd.DataFrame({"score": scores}, index=frame.index)
+        answers = self._predictor.answers(self._predictor.outputs(columns))
+        return pd.DataFrame(answers, index=frame.index)
 
 
 def _to_arrow(column: str, values: pd.Series) -> pa.Array:

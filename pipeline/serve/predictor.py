@@ -1,6 +1,6 @@
 """Scores raw rows with a stored model, on the CPU."""
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,15 +9,17 @@ import safetensors.torch
 import torch
 from numpy.typing import NDArray
 from safetensors import SafetensorError
-from torch import Tensor
 
-from crossfuse.models.network import Network, table_width
-from crossfuse.pipeline.data.batch import Batch, Rows, make_batch
+from crossfuse.models.network import Inputs, Network
+from crossfuse.pipeline.data.batch import Rows, make_batch, padded_tokens
 from crossfuse.pipeline.data.dataset import Dataset
+from crossfuse.pipeline.data.derived import Columns, in_pieces
 from crossfuse.pipeline.data.parquet_file import DataFile
 from crossfuse.pipeline.data.reader import prefetch
 from crossfuse.pipeline.data.schema import check_columns
+from crossfuse.pipeline.data.target import Target
 from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.metrics import sigmoid
 from crossfuse.pipeline.serve.blocks import TOWERS_FILE, stored_width
 from crossfuse.pipeline.serve.blueprint import Blueprint
 from crossfuse.pipeline.serve.table import StoredTable, map_blocks
@@ -38,60 +40,100 @@ class Predictor:
             raise InputError(f"{path} is not a whole model ({error}). Copy it again.") from None
         self.path, self.blueprint = path, blueprint
         self.encoders, self.target = blueprint.encoders, blueprint.target
-        self._width = table_width(blueprint.options)
         with torch.random.fork_rng(devices=[]):
-            self._network = Network(self.encoders.shape, blueprint.options).eval()
-        self._network.load_state_dict(towers)
+            self.network = Network(blueprint.shape, blueprint.options).eval()
+        self.network.load_state_dict(towers)
 
         self._tables = [
             StoredTable({block: values for block, values in blocks.items() if block.table == table})
             for table in range(len(self.encoders.tables))
         ]
         for encoder, stored in zip(self.encoders.tables, self._tables, strict=True):
-            if stored.values != encoder.table_rows * stored_width(self._width):
+            field = self.encoders.lookups.index(encoder)
+            width = blueprint.widths[field] + blueprint.linear_columns(field)
+            if stored.values != encoder.table_rows * stored_width(width):
                 raise InputError(
                     f"{path} lacks rows of the table for {encoder.column!r}. Copy it again, "
                     "with every tables-*.safetensors file."
                 )
 
-    def logits(self, raw: pa.RecordBatch | Mapping[str, pa.Array]) -> NDArray[np.float32]:
-        return self._encoded_logits(self.encoders.encode(raw))
+    def outputs(self, raw: Columns) -> NDArray[np.float32]:
+        """[rows, labels]: logits, or amounts."""
+        rows = pa.record_batch({column: raw[column] for column in self.encoders.roles})
+        pieces = map(self.encoders.encode, in_pieces(rows, self.encoders.derived))
+        none = np.empty((0, len(self.target.each)), np.float32)
+        return np.concatenate([none, *map(self._outputs, pieces)])
+
+    def logits(self, raw: Columns) -> NDArray[np.float32]:
+        """The first label's outputs."""
+        return self.outputs(raw)[:, 0]
+
+    def answers(self, outputs: NDArray[np.float32]) -> dict[str, np.ndarray]:
+        """The columns that users get. Those of further labels end in the label's name."""
+        columns: dict[str, np.ndarray] = {}
+        for place, (score, decision) in enumerate(answer_names(self.target)):
+            own = outputs[:, place]
+            columns[score] = sigmoid(own) if decision else own.astype(np.float64)
+            if decision:
+                columns[decision] = own >= self.network.threshold[place].item()
+        return columns
 
     def stream(
         self, dataset: Dataset, extra_columns: Sequence[str] = ()
     ) -> Iterator[tuple[DataFile, pa.RecordBatch, NDArray[np.float32]]]:
-        """Every row of a data set, in order: a chunk's file, its raw columns and its logits."""
+        """Every row of a data set, in order: a chunk's file, its raw columns and its outputs."""
         check_columns(dataset, self.encoders.roles)
 
         def read() -> Generator[tuple[DataFile, pa.RecordBatch, pa.RecordBatch], None, None]:
             for file, group in dataset.groups():
                 with file.named_in_errors():
-                    for raw in file.read(group, [*self.encoders.roles, *extra_columns]):
-                        yield file, raw, self.encoders.encode(raw)
+                    for chunk in file.read(group, [*self.encoders.roles, *extra_columns]):
+                        for raw in in_pieces(chunk, self.encoders.derived):
+                            yield file, raw, self.encoders.encode(raw)
 
         def score() -> Iterator[tuple[DataFile, pa.RecordBatch, NDArray[np.float32]]]:
             unseen = UnseenIds(self.encoders)
             for file, raw, encoded in prefetch(read(), depth=2):
                 unseen.count(encoded)
-                yield file, raw, self._encoded_logits(encoded)
+                yield file, raw, self._outputs(encoded)
             unseen.warn()
 
         return score()
 
-    @torch.inference_mode()
-    def _encoded_logits(self, encoded: pa.RecordBatch) -> NDArray[np.float32]:
-        logits = np.empty(len(encoded), np.float32)
-        for start in range(0, len(encoded), BATCH_ROWS):
-            rows = encoded.slice(start, BATCH_ROWS)
-            batch = make_batch(Rows.of(rows), self.encoders.shape, len(rows))
-            scored = self._network(self._look_up(batch), batch.bag_sizes, batch.numbers)
-            logits[start : start + len(rows)] = scored.numpy()
-        return logits
-
-    def _look_up(self, batch: Batch) -> Tensor:
-        sums = torch.zeros(len(batch.lengths), batch.rows, self._width)
-        ids = batch.ids.split(batch.lengths.sum(1).tolist())
+    def inputs(self, encoded: pa.RecordBatch) -> Inputs:
+        shape, widths = self.network.shape, self.blueprint.widths
+        batch = make_batch(Rows.of(encoded), shape, len(encoded))
+        widest, linear = max(shape.widths, default=0), self.network.linear_columns
+        ids, tokens = batch.ids.split(batch.lengths.sum(1).tolist()), []
+        sums = torch.zeros(shape.bags, batch.rows, widest + linear)
         for field, table in enumerate(self.encoders.table_of_field):
-            rows = self._tables[table].rows(ids[field])[:, : self._width]
-            sums[field].index_add_(0, torch.repeat_interleave(batch.lengths[field].long()), rows)
-        return sums.transpose(0, 1)
+            rows, width = self._tables[table].rows(ids[field]), widths[field]
+            if field >= shape.bags:
+                tokens.append(rows[:, :width])
+                continue
+            if len(rows) > batch.rows:
+                bags = torch.repeat_interleave(batch.lengths[field].long())
+                rows = rows.new_zeros(batch.rows, rows.shape[1]).index_add_(0, bags, rows)
+            sums[field, :, :width] = rows[:, :width]
+            sums[field, :, widest:] = rows[:, width : width + linear]
+        padded, counts = sums.new_zeros(batch.rows, 0, 0, 0), batch.lengths[shape.bags :]
+        if tokens:
+            padded = padded_tokens(torch.cat(tokens), counts, int(counts.max()))
+        return Inputs(sums.transpose(0, 1), batch.bag_sizes, batch.numbers, padded)
+
+    @torch.inference_mode()
+    def _outputs(self, encoded: pa.RecordBatch) -> NDArray[np.float32]:
+        outputs = np.empty((len(encoded), len(self.target.each)), np.float32)
+        for start in range(0, len(outputs), BATCH_ROWS):
+            rows = self.inputs(encoded.slice(start, BATCH_ROWS))
+            outputs[start : start + BATCH_ROWS] = self.network(rows).numpy()
+        return outputs
+
+
+def answer_names(target: Target) -> list[tuple[str, str | None]]:
+    """For each label, its score's column and, unless it is an amount, its decision's."""
+    endings = ["", *(f"_{other.label}" for other in target.others)]
+    return [
+        (f"score{ending}", None if each.is_regression else f"decision{ending}")
+        for each, ending in zip(target.each, endings, strict=True)
+    ]

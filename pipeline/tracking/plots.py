@@ -31,9 +31,8 @@ def calibration_curves(curves: Mapping[str, Curve]) -> Figure:
 def trend_plot(nights: Sequence[Night]) -> Figure:
     figure = Figure(figsize=(9.5, 3.2), layout="constrained")
     dates = np.array([night.date for night in nights], "datetime64[D]")
-    for axes, metric, title in zip(
-        figure.subplots(1, 2), ("logloss", "auc"), ("Log loss", "AUC"), strict=True
-    ):
+    loss = ("rmse", "RMSE") if "rmse" in nights[-1].metrics else ("logloss", "Log loss")
+    for axes, (metric, title) in zip(figure.subplots(1, 2), [loss, ("auc", "AUC")], strict=True):
         for label, key in (("candidate", metric), ("champion", f"champion_{metric}")):
             values = [night.metrics.get(key, np.nan) for night in nights]
             axes.plot(dates, values, marker="o", label=label)

@@ -1,5 +1,6 @@
 """Registers a trained model, and fetches one by its URI."""
 
+import json
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pydantic import TypeAdapter
+
+from crossfuse.pipeline.data.target import Target
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.serve.blueprint import MANIFEST
 from crossfuse.pipeline.serve.predictor import Predictor
@@ -44,7 +48,12 @@ def register(
     def store(path: str) -> None:
         patiently(lambda: artifacts.put(client, run, f"{ARTIFACT}/{path}", every[path]()), patience)
 
-    with packaging(list(record.config["features"])) as around:
+    target = TypeAdapter(Target).validate_python(
+        json.loads(patiently(files[MANIFEST], patience))["target"]
+    )
+    with packaging(
+        list(record.config["features"]), record.config["model"]["type"], target
+    ) as around:
         every = around | {f"{DATA_FOLDER}/{name}": read for name, read in files.items()}
         with ThreadPoolExecutor(COPYING_THREADS) as pool:
             list(pool.map(store, every))

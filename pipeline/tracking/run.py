@@ -125,7 +125,8 @@ class Run:
             case Outcome():
                 self._queue(event.metrics | {k: getattr(event, k) for k in _TOTALS}, event.steps)
                 self._outbox.add(partial(self._send_parameters, self._parameters()))
-                self._outbox.add(partial(self._send_plots, event))
+                if "auc" in event.evaluations["valid"].metrics:
+                    self._outbox.add(partial(self._send_plots, event))
         if isinstance(event, Started | Outcome):
             for earlier in event.history:
                 self.log(earlier)

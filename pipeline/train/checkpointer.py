@@ -56,6 +56,8 @@ class Checkpointer:
 
     def __exit__(self, *_: object) -> None:
         self._thread.shutdown(wait=False)
+        if self._saving is None or self._saving.done():
+            dist.destroy_process_group(self._group)
 
     def resume(self) -> TrainingState:
         """Loads the latest whole checkpoint or, without one, sets the first weights."""

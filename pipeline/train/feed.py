@@ -2,24 +2,15 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from itertools import chain, pairwise
 from typing import Any
 
 import torch
 
 from crossfuse.pipeline.data.batch import Batch
-from crossfuse.pipeline.train.sharded_tables import ShardedTables
+from crossfuse.pipeline.train.lookups import Fed, Lookups
 from crossfuse.pipeline.train.traffic import Traffic
-
-
-@dataclass(frozen=True)
-class Fed:
-    """`context` and `ids` are TorchRec's, or None without tables."""
-
-    batch: Batch
-    context: Any
-    ids: Any
 
 
 class Feed:
@@ -31,9 +22,15 @@ class Feed:
     """
 
     def __init__(
-        self, tables: ShardedTables, traffic: Traffic, device: torch.device, overlap: bool
+        self,
+        lookups: Lookups,
+        sequences: int,
+        traffic: Traffic,
+        device: torch.device,
+        overlap: bool,
     ) -> None:
-        self._tables = tables
+        self._lookups = lookups
+        self._sequences = sequences
         self._traffic = traffic
         self._device = device
         self._overlap = overlap
@@ -48,20 +45,19 @@ class Feed:
 
     def _announce(self, batch: Batch) -> Fed:
         """Tells each worker how many ids it will get."""
-        # Counted here, since TorchRec would ask the GPU and wait.
         counts = batch.lengths.sum(1).tolist()
+        longest = int(batch.lengths.numpy()[len(counts) - self._sequences :].max(initial=1))
         with self._aside():
-            if self._stream is not None:
-                batch = batch.map(torch.Tensor.pin_memory)
-            batch = batch.map(lambda t: t.to(self._device, non_blocking=t.is_pinned()))
-            return Fed(batch, *self._tables.distribute(batch, counts))
+            if self._device.type == "cuda":
+                # A copy from pageable memory would wait for all of the last step.
+                batch = batch.map(lambda t: t.pin_memory().to(self._device, non_blocking=True))
+            return self._lookups.start(batch, counts, longest)
 
     def _wait(self, fed: Fed) -> Fed:
         """The first wait starts sending the ids, and the second ends it."""
-        if fed.ids is None:
-            return fed
         with self._traffic.timed(), self._aside():
-            return replace(fed, ids=fed.ids.wait())
+            routes = {name: (context, ids.wait()) for name, (context, ids) in fed.routes.items()}
+        return replace(fed, routes=routes)
 
     def _receive(self, fed: Fed) -> Fed:
         fed = self._wait(fed)
@@ -71,9 +67,8 @@ class Feed:
                 main.wait_stream(self._stream)
             # The allocator must learn that another stream uses what this one made.
             tensors = [getattr(fed.batch, field.name) for field in fields(fed.batch)]
-            for made in (*tensors, fed.context, fed.ids):
-                if made is not None:
-                    made.record_stream(main)
+            for made in chain(tensors, *fed.routes.values()):
+                made.record_stream(main)
         return fed
 
     def _aside(self) -> AbstractContextManager[Any]:

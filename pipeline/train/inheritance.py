@@ -97,8 +97,8 @@ def _fill_towers(
     learner: Learner, start: WarmStart, manifest: Manifest, old: Blueprint, new: Blueprint
 ) -> None:
     change = FieldChange(
-        old.encoders.shape,
-        _earlier_places(old.encoders.lookups, new.encoders.lookups),
+        old.shape,
+        _earlier_places(*(each.encoders.lookups[: each.shape.lookups] for each in (old, new))),
         _earlier_places(old.encoders.scaled, new.encoders.scaled),
     )
     axes, saved = (
@@ -111,7 +111,7 @@ def _fill_towers(
     )
     if not start.has_tower_state:
         return
-    old_names = list(empty_network(old.encoders.shape, old.options).trainable())
+    old_names = list(empty_network(old.shape, old.options).trainable())
     places = {name: place for place, name in enumerate(learner.network.trainable())}
     state = learner.optimizer_state()
     for key, values in start.checkpoint.read_tensors(manifest, OPTIMIZER_FILE).items():

@@ -23,6 +23,19 @@ class Job:
     test: Split | None
     warm_start: WarmStart | None
 
+    @property
+    def monitor(self) -> str:
+        return self.config.train.monitor or (
+            "rmse" if self.train.target.is_regression else "logloss"
+        )
+
+    @property
+    def pretraining_steps(self) -> int:
+        """At most half of the run, and none from a warm start."""
+        train, steps = self.config.train, -(-self.train.rows // self.batch_size)
+        epochs = 0 if self.warm_start else getattr(self.config.model, "pretrain_epochs", 0)
+        return min(epochs * steps, (train.epochs or train.max_epochs) * steps // 2)
+
     def local_paths(self) -> dict[str, str]:
         splits = {"train": self.train, "valid": self.valid, "test": self.test}
         return local_paths(self.folder, {name: split for name, split in splits.items() if split})

@@ -14,6 +14,7 @@ from crossfuse.pipeline.data.encoders import Encoders
 from crossfuse.pipeline.data.reader import Reader
 from crossfuse.pipeline.data.split import Split
 from crossfuse.pipeline.errors import DivergedError
+from crossfuse.pipeline.metrics import loss_name
 from crossfuse.pipeline.serve.blueprint import Blueprint
 from crossfuse.pipeline.train.checkpointer import Checkpointer
 from crossfuse.pipeline.train.events import (
@@ -25,9 +26,9 @@ from crossfuse.pipeline.train.events import (
     Progress,
     Started,
 )
-from crossfuse.pipeline.train.feed import Fed
 from crossfuse.pipeline.train.job import Job
 from crossfuse.pipeline.train.learner import Learner
+from crossfuse.pipeline.train.lookups import Fed
 from crossfuse.pipeline.train.machine import peak_memory_mb
 from crossfuse.pipeline.train.pulse import PULSE
 from crossfuse.pipeline.train.schedule import Schedule
@@ -53,10 +54,12 @@ def run_training(job: Job, device: torch.device, report: Report, readers: int = 
     reader = replace(training_reader(job, blueprint.encoders), threads=readers)
     with Checkpointer(job, learner, report) as checkpointer:
         state = checkpointer.resume()
-        schedule = Schedule(job.config.train, reader.order.steps, state.standing)
+        schedule = Schedule(
+            job.config.train, reader.order.steps, state.standing, job.monitor, job.pretraining_steps
+        )
         report(_started(learner, schedule, state))
-        if not learner.has_native_precision:
-            report(Incident("Not every worker has bfloat16 instructions. float32 is far faster."))
+        for notice in learner.notices:
+            report(Incident(notice))
 
         is_traced = job.config.speed.profile and dist.get_rank() == 0
         while not schedule.finished:
@@ -65,8 +68,8 @@ def run_training(job: Job, device: torch.device, report: Report, readers: int = 
             if is_traced:
                 batches, is_traced = traced(batches, schedule.steps_per_epoch - done, report), False
             _train_epoch(learner, batches, schedule, state, checkpointer, report)
-            valid = _evaluate(learner, job.valid, reader, state)
-            _require_finite("validation", valid.metrics["logloss"], state.step)
+            valid = _evaluate(learner, job.valid, reader, state, picks_thresholds=True)
+            _require_finite("validation", valid.metrics[loss_name(valid.metrics)], state.step)
             if is_best := schedule.end_epoch(valid.metrics):
                 state.best_valid = valid
             epoch, loss = state.standing.epochs_done, state.epoch.mean_loss
@@ -142,10 +145,16 @@ def _train_epoch(
             since = time.perf_counter()
 
 
-def _evaluate(learner: Learner, split: Split, like: Reader, state: TrainingState) -> Evaluation:
+def _evaluate(
+    learner: Learner,
+    split: Split,
+    like: Reader,
+    state: TrainingState,
+    picks_thresholds: bool = False,
+) -> Evaluation:
     start = time.perf_counter()
     reader = replace(evaluation_reader(split, like.encoders), cache=like.cache)
-    evaluation = learner.evaluate(reader.batches())
+    evaluation = learner.evaluate(reader.batches(), picks_thresholds)
     state.evaluation_seconds += time.perf_counter() - start
     return evaluation
 

@@ -4,8 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crossfuse.pipeline.data.batch import Batch
+from crossfuse.pipeline.data.batch import Batch, padded_tokens
 from crossfuse.pipeline.data.encoders import Encoders
+from crossfuse.pipeline.train.lookups import Fed
 
 
 class TablePenalty:
@@ -24,6 +25,7 @@ class TablePenalty:
         expected = expected.clip(min=1e-12)
         self._shares = torch.from_numpy(strength * -np.expm1(-expected) / expected).to(device)
         sizes = torch.tensor([len(f) for f in frequencies], dtype=torch.long, device=device)
+        self._bags = encoders.shape.bags
         self._sizes = sizes[encoders.table_of_field]
         self._starts = (sizes.cumsum(0) - sizes)[encoders.table_of_field]
 
@@ -37,8 +39,16 @@ class TablePenalty:
         if len(batch.ids) == fields * batch.rows:
             ids = batch.ids.view(fields, batch.rows)
             return self._shares[self._starts[:, None] + ids % self._sizes[:, None]].T
-        bags = torch.repeat_interleave(lengths.long(), output_size=len(batch.ids))
-        owners = bags // batch.lengths.shape[1]
-        shares = self._shares[self._starts[owners] + batch.ids % self._sizes[owners]]
+        bags, shares = self._of_each_id(batch)
         by_bag = shares.new_zeros(len(lengths)).index_add_(0, bags, shares)
         return by_bag.view_as(batch.lengths)[:, : batch.rows].T / batch.bag_sizes
+
+    def token_decays(self, fed: Fed) -> Tensor:
+        """Likewise for the sequences: [rows, sequences, tokens, 1]."""
+        shares = self._of_each_id(fed.batch)[1][sum(fed.counts[: self._bags]) :, None]
+        return padded_tokens(shares, fed.batch.lengths[self._bags :], fed.longest)[: fed.batch.rows]
+
+    def _of_each_id(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        bags = torch.repeat_interleave(batch.lengths.flatten().long(), output_size=len(batch.ids))
+        owners = bags // batch.lengths.shape[1]
+        return bags, self._shares[self._starts[owners] + batch.ids % self._sizes[owners]]

@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from crossfuse.pipeline.config import Config, DataConfig, FeatureConfig
 from crossfuse.pipeline.data.dataset import Dataset, open_dataset
+from crossfuse.pipeline.data.encoders import Encoders
+from crossfuse.pipeline.data.fields import model_fields
 from crossfuse.pipeline.data.fitting import fit_encoders
 from crossfuse.pipeline.data.growth import grow_encoders
 from crossfuse.pipeline.data.holdout import choose_holdout
@@ -14,7 +16,7 @@ from crossfuse.pipeline.data.schema import check_columns
 from crossfuse.pipeline.data.split import Split, count_split
 from crossfuse.pipeline.data.target import Target, find_target
 from crossfuse.pipeline.errors import InputError
-from crossfuse.pipeline.serve.blueprint import Blueprint
+from crossfuse.pipeline.serve.blueprint import Blueprint, lookup_widths
 from crossfuse.pipeline.train.warm_start import WarmStart
 
 MAX_DEFAULT_BATCH = 4096
@@ -24,7 +26,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class CheckedData:
-    """`config` has its features and positive class filled in."""
+    """`config` has its features, task and positive class filled in."""
 
     config: Config
     datasets: dict[str, Dataset]
@@ -56,15 +58,19 @@ class CheckedData:
 
     def fit(self) -> Blueprint:
         config, train = self.config, self.splits["train"]
-        assert config.features is not None
+        (fields, derived), most = model_fields(config), config.data.fit_rows
         doing = "Looking for new ids in" if self.warm_start else "Fitting encoders on"
         log.info(f"{doing} {train.rows:,} training rows")
         if self.warm_start is None:
-            encoders = fit_encoders(train, config.features, config.data.fit_rows)
-        else:
-            earlier = self.warm_start.read_blueprint().encoders
-            encoders = grow_encoders(earlier, train, config.features, config.data.fit_rows)
-        return Blueprint(config.model, encoders, train.target)
+            return self.blueprint(fit_encoders(train, fields, most, derived))
+        earlier = self.warm_start.read_blueprint()
+        grown = self.blueprint(grow_encoders(earlier.encoders, train, fields, most, derived))
+        return grown if config.model.can_change_fields() else replace(grown, widths=earlier.widths)
+
+    def blueprint(self, encoders: Encoders) -> Blueprint:
+        options, rows = self.config.model, [lookup.table_rows for lookup in encoders.lookups]
+        widths = lookup_widths(options, encoders.shape, rows)
+        return Blueprint(options, encoders, self.splits["train"].target, widths)
 
 
 def check_data(config: Config) -> CheckedData:
@@ -74,7 +80,8 @@ def check_data(config: Config) -> CheckedData:
     datasets = {name: open_dataset(paths) for name, paths in locations.items() if paths}
     if config.features is not None:
         _check_features(datasets, config.features)
-    target = find_target(datasets["train"], data.label, data.positive, data.weight)
+    target = target_in(datasets["train"], data)
+    check_task(config, target)
     features = config.features
     if features is None:
         profiles = profile_columns(
@@ -87,10 +94,24 @@ def check_data(config: Config) -> CheckedData:
 
     splits = _count_splits(datasets, data, target)
     check_splits(splits, config)
-    data = data.model_copy(update={"positive": target.positive})
-    return CheckedData(
-        config.model_copy(update={"features": features, "data": data}), datasets, splits
+    data = data.model_copy(update={"positive": target.positive, "task": target.task})
+    config = config.model_copy(update={"features": features, "data": data})
+    model_fields(config)
+    return CheckedData(config, datasets, splits)
+
+
+def target_in(dataset: Dataset, data: DataConfig) -> Target:
+    return find_target(
+        dataset, data.label, data.positive, data.weight, data.task, data.other_labels
     )
+
+
+def check_task(config: Config, target: Target) -> None:
+    """Refuses the keys that don't suit these labels."""
+    if config.data.keep_negatives < 1 and (target.is_regression or target.others):
+        raise InputError("data.keep_negatives needs one label, with two classes. Remove it.")
+    if (monitor := config.train.monitor) and (monitor in ("rmse", "mae")) != target.is_regression:
+        raise InputError(f"train.monitor can't be {monitor} in a {target.task}. Remove it.")
 
 
 def _check_features(datasets: Mapping[str, Dataset], features: Mapping[str, FeatureConfig]) -> None:
@@ -119,12 +140,14 @@ def check_splits(splits: Mapping[str, Split], config: Config) -> None:
     for name, split in splits.items():
         if not split.weight:
             raise InputError(f"The weight {data.weight!r} is 0 in every {name} row. Correct it.")
-    if not 0 < splits["train"].positive_weight < splits["train"].weight:
-        raise InputError(
-            f"{source}: the rows that would train have only one class of {data.label!r}, "
-            f"not counting any of weight 0 or that data.keep_negatives drops. {more_rows}"
-        )
-    if not 0 < splits["valid"].positive_weight < splits["valid"].weight:
+    for place, target in enumerate(splits["train"].target.each):
+        if splits["train"].is_constant(place):
+            raise InputError(
+                f"{source}: the rows that would train have only one "
+                f"{'value' if target.is_regression else 'class'} of {target.label!r}, not counting "
+                f"any of weight 0 or that data.keep_negatives drops. {more_rows}"
+            )
+    if splits["valid"].is_constant(0) and not splits["valid"].target.is_regression:
         problem = f"The validation rows have only one class of {data.label!r}, so they have no AUC."
         if config.train.monitor == "auc":
             raise InputError(f"{problem} Set train.monitor=logloss, or validate on more rows.")

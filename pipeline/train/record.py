@@ -107,8 +107,9 @@ class StoredRun:
         before, now = map(shaping_keys, [Config.model_validate(self.record.config), config])
         if config.features is None:
             before = {key: value for key, value in before.items() if not key.startswith("features")}
-        if config.data.positive is None:
-            del before["data.positive"], now["data.positive"]
+        for key in ("data.positive", "data.task"):
+            if now.get(key) is None:
+                before.pop(key, None)
         for key in before | now:
             if before.get(key) != now.get(key):
                 raise InputError(

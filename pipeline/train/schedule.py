@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from crossfuse.pipeline.config import TrainConfig
+from crossfuse.pipeline.metrics import LOWER_IS_BETTER
 from crossfuse.pipeline.train.events import Metrics
 
 PLATEAU_FACTOR = 0.3
@@ -24,6 +25,8 @@ class Schedule:
     config: TrainConfig
     steps_per_epoch: int
     standing: Standing = field(default_factory=Standing)
+    monitor: str = "logloss"
+    pretraining_steps: int = 0
 
     @property
     def last_epoch(self) -> int:
@@ -32,7 +35,7 @@ class Schedule:
     @property
     def finished(self) -> bool:
         done = self.standing.epochs_done
-        stalled = done - self.standing.best_epoch >= self.config.patience
+        stalled = 0 < self.standing.best_epoch <= done - self.config.patience
         return done == self.last_epoch or (stalled and self.config.epochs is None)
 
     def rate_factor(self, step: int) -> float:
@@ -47,10 +50,12 @@ class Schedule:
 
     def end_epoch(self, valid: Metrics) -> bool:
         """Records an epoch's validation metrics, and says whether it is the best so far."""
-        standing, watched = self.standing, valid[self.config.monitor]
+        standing, watched = self.standing, valid[self.monitor]
         assert watched is not None
-        score = -watched if self.config.monitor == "logloss" else watched
+        score = -watched if self.monitor in LOWER_IS_BETTER else watched
         standing.epochs_done += 1
+        if standing.epochs_done * self.steps_per_epoch <= self.pretraining_steps:
+            return False
         if standing.best_score is not None and score <= standing.best_score:
             standing.plateaus += 1
             return False

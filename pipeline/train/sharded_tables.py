@@ -2,25 +2,23 @@
 
 import zlib
 from collections.abc import Sequence
-from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
-from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 
 from crossfuse.pipeline.config import TrainConfig
-from crossfuse.pipeline.data.batch import Batch
 from crossfuse.pipeline.errors import NoRoomError
 from crossfuse.pipeline.serve.blocks import WEIGHTS, Block
 from crossfuse.pipeline.train.copied_tables import CopiedTables
 from crossfuse.pipeline.train.machine import Hardware
 from crossfuse.pipeline.train.pulse import PULSE
 from crossfuse.pipeline.train.sharding import (
+    SequenceSharder,
     TableSharder,
     move_to_devices,
     placements,
@@ -30,28 +28,8 @@ from crossfuse.pipeline.train.sharding import (
 from crossfuse.pipeline.train.tables import Table
 from crossfuse.pipeline.train.traffic import Traffic
 
-if TYPE_CHECKING:
-    from crossfuse.pipeline.train.feed import Fed
-
 INITIAL_STD = 1e-4
 INITIAL_BLOCK_ROWS = 1 << 14
-
-
-class LookedUp(NamedTuple):
-    """`sums` are each field's summed rows: [rows, fields, width].
-
-    `owned` is what this worker looked up for everyone, and `sent` the same, cut from its graph. So
-    sending the gradients back and updating the rows are two passes, and can be timed apart.
-    """
-
-    sums: Tensor
-    owned: list[Tensor]
-    sent: list[Tensor]
-
-    def update_rows(self) -> None:
-        for owned, sent in zip(self.owned, self.sent, strict=True):
-            if owned.requires_grad:
-                owned.backward(sent.grad)
 
 
 class ShardedTables:
@@ -72,7 +50,6 @@ class ShardedTables:
         self._tables = tables
         self._traffic = traffic
         self._config = config
-        self._fields = [f"f{n}" for n in range(sum(len(table.fields) for table in tables))]
         plan = _agreed_plan(tables, config, batch_size, hardware)
         devices = [device] * hardware.workers
         dist.all_gather_object(devices, device)
@@ -82,46 +59,25 @@ class ShardedTables:
             unsharded_tables(tables),
             device=device,
             plan=plan,
-            sharders=[TableSharder(config, traffic.codecs())],
+            sharders=[kind(config, traffic.codecs()) for kind in (TableSharder, SequenceSharder)],
             init_data_parallel=False,
         )
-        self._collection = self._model.module["tables"]
+        self.collections = dict(self._model.module.items())
         # TorchRec's state dicts name a fused table's state unlike a copied one's, so we take both
         # from the kernels.
-        lookups = self._collection._lookups if tables else []
-        lookups[:] = map(_without_ddp, lookups)
+        for collection in self.collections.values():
+            collection._lookups[:] = map(_without_ddp, collection._lookups)
+        lookups = [lookup for each in self.collections.values() for lookup in each._lookups]
         self._kernels = [kernel for lookup in lookups for kernel in lookup._emb_modules]
         self._copied = {
-            kernel: CopiedTables(config.table_optimizer, kernel.emb_module.weights, tables[0].width)
+            kernel: CopiedTables(
+                config.table_optimizer,
+                kernel.emb_module.weights,
+                [(t.local_rows, t.local_cols) for t in kernel.config.embedding_tables],
+            )
             for kernel in self._kernels
             if kernel.config.compute_kernel.value == "dense"
         }
-
-    def distribute(self, batch: Batch, counts: list[int]) -> tuple[Any, Any]:
-        """Starts sending the ids, of which each field has `counts`. `Feed` sees that through."""
-        if not self._fields:
-            return None, None
-        bags = KeyedJaggedTensor(
-            self._fields,
-            batch.ids,
-            lengths=batch.lengths.flatten(),
-            stride=batch.lengths.shape[1],
-            length_per_key=counts,
-        )
-        context = self._collection.create_context()
-        return context, self._collection.input_dist(context, bags)
-
-    def look_up(self, fed: "Fed", width: int) -> "LookedUp":
-        if not self._fields:
-            return LookedUp(fed.batch.numbers.new_zeros(fed.batch.rows, 0, width), [], [])
-        owned = self._collection.compute(fed.context, fed.ids)
-        sent = [values.detach().requires_grad_(torch.is_grad_enabled()) for values in owned]
-        with self._traffic.timed():
-            pooled = self._collection.output_dist(fed.context, sent).wait()
-        sums = pooled.values().unflatten(1, (len(self._fields), -1))
-        if (keys := pooled.keys()) != self._fields:
-            sums = sums.index_select(1, _places(tuple(keys), sums.device))
-        return LookedUp(sums[: fed.batch.rows, :, :width], owned, sent)
 
     def set_rate(self, rate: float) -> None:
         """The fused kernels read it at the lookup, and update their rows in the backward pass."""
@@ -169,14 +125,7 @@ class ShardedTables:
     def _state(self, kernel: Any) -> list[dict[str, Tensor]]:
         if kernel not in self._copied:
             return kernel.emb_module.get_optimizer_state()
-        rows = [shard.local_rows for shard in kernel.config.embedding_tables]
-        state = {name: values.split(rows) for name, values in self._copied[kernel].state.items()}
-        return [{name: state[name][place] for name in state} for place in range(len(rows))]
-
-
-@cache
-def _places(keys: tuple[str, ...], device: torch.device) -> Tensor:
-    return torch.tensor([int(key[1:]) for key in keys]).argsort().to(device)
+        return self._copied[kernel].states()
 
 
 def _without_ddp(lookup: Any) -> Any:

@@ -9,7 +9,14 @@ from typing import Any
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import nn
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+from torchrec import (
+    EmbeddingBagCollection,
+    EmbeddingBagConfig,
+    EmbeddingCollection,
+    EmbeddingConfig,
+)
+from torchrec.distributed.embedding import EmbeddingCollectionSharder
+from torchrec.distributed.embedding_types import BaseEmbeddingSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
 from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
@@ -31,6 +38,7 @@ RESERVED_MEMORY_SHARE = 0.2
 # The share of a table in host memory that a GPU caches: the first of these that fits.
 GPU_CACHES = 0.2, 0.05, 0.01
 EPSILON = 1e-8
+COLLECTIONS = "bags", "sequences"
 _CACHED = "fused_uvm_caching"
 _FUSED_OPTIMIZERS = {
     "adagrad": EmbOptimType.EXACT_ADAGRAD,
@@ -39,7 +47,7 @@ _FUSED_OPTIMIZERS = {
 }
 
 
-class TableSharder(EmbeddingBagCollectionSharder):
+class _Choices(BaseEmbeddingSharder):
     """Offers only the shardings that all train the same model with the chosen optimizer."""
 
     def __init__(self, config: TrainConfig, codecs: dict[str, Any] | None = None) -> None:
@@ -66,6 +74,17 @@ class TableSharder(EmbeddingBagCollectionSharder):
         return ["fused", _CACHED] if compute_device_type == "cuda" else ["fused"]
 
 
+class TableSharder(_Choices, EmbeddingBagCollectionSharder):
+    pass
+
+
+class SequenceSharder(_Choices, EmbeddingCollectionSharder):
+    def sharding_types(self, compute_device_type: str) -> list[str]:
+        """On a CPU, the kernel of a copied table pools its rows whatever it is told."""
+        offered = super().sharding_types(compute_device_type)
+        return [sharding for sharding in offered if sharding != "data_parallel"]
+
+
 class _SortedEnumerator(EmbeddingEnumerator):
     """TorchRec lists its options in the order of a set, so ties would fall differently each run."""
 
@@ -76,17 +95,25 @@ class _SortedEnumerator(EmbeddingEnumerator):
 
 def unsharded_tables(tables: Sequence[Table]) -> nn.ModuleDict:
     """Without memory. Named by place, as torch forbids some characters of column names."""
-    configs = [
-        EmbeddingBagConfig(
-            name=f"t{place}",
-            feature_names=[f"f{field}" for field in table.fields],
-            num_embeddings=table.rows,
-            embedding_dim=table.width,
-            init_fn=lambda weights: None,
-        )
-        for place, table in enumerate(tables)
-    ]
-    return nn.ModuleDict({"tables": EmbeddingBagCollection(configs, device=torch.device("meta"))})
+    collections = nn.ModuleDict()
+    for is_sequence, config, collection in (
+        (False, EmbeddingBagConfig, EmbeddingBagCollection),
+        (True, EmbeddingConfig, EmbeddingCollection),
+    ):
+        configs = [
+            config(
+                name=f"t{place}",
+                feature_names=[f"f{field}" for field in table.fields],
+                num_embeddings=table.rows,
+                embedding_dim=table.width,
+                init_fn=lambda weights: None,
+            )
+            for place, table in enumerate(tables)
+            if table.is_sequence == is_sequence
+        ]
+        if configs:
+            collections[COLLECTIONS[is_sequence]] = collection(configs, device=torch.device("meta"))
+    return collections
 
 
 @contextmanager
@@ -106,9 +133,9 @@ def plan_tables(
 ) -> ShardingPlan:
     if not tables:
         return ShardingPlan({})
-    sharder = TableSharder(config)
+    sharders = [TableSharder(config), SequenceSharder(config)]
     # The planner counts the weights alone, so it is offered their share of the memory.
-    floats = floats_per_weight(config.table_optimizer, tables[0].width)
+    floats = floats_per_weight(config.table_optimizer, min(table.width for table in tables))
     topology = Topology(
         world_size=hardware.workers,
         local_world_size=hardware.workers_per_host,
@@ -119,7 +146,9 @@ def plan_tables(
     batch_size = -(-batch_size // hardware.workers)
     for gpu_cache in GPU_CACHES if hardware.gpu_bytes else [None]:
         constraints = {
-            f"t{place}": _constraints(table, sharder, hardware, table.gpu_cache or gpu_cache)
+            f"t{place}": _constraints(
+                table, sharders[table.is_sequence], hardware, table.gpu_cache or gpu_cache
+            )
             for place, table in enumerate(tables)
         }
         planner = EmbeddingShardingPlanner(
@@ -132,12 +161,12 @@ def plan_tables(
             debug=False,
         )
         with suppress(PlannerError):
-            return planner.plan(unsharded_tables(tables), [sharder])
+            return planner.plan(unsharded_tables(tables), sharders)
     raise NoRoomError(_what_to_change(tables, config, hardware))
 
 
 def _constraints(
-    table: Table, sharder: TableSharder, hardware: Hardware, gpu_cache: float | None
+    table: Table, sharder: _Choices, hardware: Hardware, gpu_cache: float | None
 ) -> ParameterConstraints:
     wanted: set[str] = {table.sharding}
     offered = sharder.sharding_types(hardware.device)
@@ -176,7 +205,7 @@ def placements(
 ) -> list[Placement]:
     found = []
     for place, table in enumerate(tables):
-        choice = plan.get_plan_for_module("tables")[f"t{place}"]
+        choice = plan.get_plan_for_module(COLLECTIONS[table.is_sequence])[f"t{place}"]
         kernel, spec = choice.compute_kernel, choice.sharding_spec
         rectangles = [((0, 0), (table.rows, table.width))] * len(choice.ranks)
         if spec is not None:
@@ -195,7 +224,7 @@ def placements(
 
 def _what_to_change(tables: Sequence[Table], config: TrainConfig, hardware: Hardware) -> str:
     optimizer = config.table_optimizer
-    floats = floats_per_weight(optimizer, tables[0].width)
+    floats = floats_per_weight(optimizer, min(table.width for table in tables))
     sizes = {table.column: 4 * table.rows * table.width * floats for table in tables}
     needed, largest = sum(sizes.values()), max(sizes, key=sizes.__getitem__)
     room = hardware.gpu_bytes * (1 - RESERVED_MEMORY_SHARE) or _host_room(tables, hardware)
@@ -211,7 +240,11 @@ def _what_to_change(tables: Sequence[Table], config: TrainConfig, hardware: Hard
     if hardware.gpu_bytes:
         changes.append("give the hosts more memory, for the GPUs to cache from")
     if optimizer != "rowwise_adagrad":
-        lighter = needed / floats * floats_per_weight("rowwise_adagrad", tables[0].width)
+        lighter = (
+            needed
+            / floats
+            * floats_per_weight("rowwise_adagrad", min(table.width for table in tables))
+        )
         changes.append(f"set train.table_optimizer=rowwise_adagrad ({lighter / 1e9:,.1f} GB)")
     changes.append("lower model.embedding_dim")
     changes.append(f"shrink the largest table, {largest!r} ({sizes[largest] / 1e9:,.1f} GB)")

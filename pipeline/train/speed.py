@@ -1,6 +1,6 @@
 """Applies `train.precision` and the `speed` section to a network, from outside it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 
 import torch
@@ -9,13 +9,14 @@ from torch import Tensor
 
 from crossfuse.models.batch_norm import GlobalBatchNorm
 from crossfuse.models.cin import CIN
-from crossfuse.models.network import Network
+from crossfuse.models.network import Inputs, Network
 from crossfuse.pipeline.config import SpeedConfig
+from crossfuse.pipeline.data.order import Order
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.train.machine import chosen_precision, multiplies_bfloat16
 from crossfuse.pipeline.train.traffic import Traffic
 
-Forward = Callable[[Tensor, Tensor, Tensor], Tensor]
+Forward = Callable[[Inputs], Tensor]
 
 
 def agreed_precision(wanted: str, device: torch.device) -> tuple[str, bool]:
@@ -27,7 +28,7 @@ def agreed_precision(wanted: str, device: torch.device) -> tuple[str, bool]:
 
 
 def training_forward(
-    network: Network, speed: SpeedConfig, traffic: Traffic, batch_size: int
+    network: Network, speed: SpeedConfig, traffic: Traffic, order: Order
 ) -> Forward:
     """What a step calls in place of the network. Evaluation calls the network itself."""
     # The compiler would reorder collectives, and unroll the loops over tiles.
@@ -45,26 +46,37 @@ def training_forward(
         elif isinstance(module, CIN):
             module.forward = kept_apart(module.forward)  # type: ignore[method-assign]
     return (
-        _compiled(network, speed.cuda_graphs, batch_size // traffic.workers)
+        _compiled(network, speed.cuda_graphs, order.usual_shares(dist.get_rank(), traffic.workers))
         if speed.compile
         else network
     )
 
 
-def _compiled(network: Network, cuda_graphs: bool, rows: int) -> Forward:
-    """Only for the usual size of a batch, give or take a row. Each size is compiled anew."""
+def notices(
+    network: Network, speed: SpeedConfig, traffic: Traffic, is_native: bool
+) -> Iterator[str]:
+    """Where these workers can't give an option its full effect."""
+    if not is_native:
+        yield "Not every worker has bfloat16 instructions. float32 is far faster."
+    has_batch_norm = any(isinstance(module, GlobalBatchNorm) for module in network.modules())
+    if speed.compile and has_batch_norm and traffic.workers > 1:
+        yield "Batch norm talks between workers, so speed.compile leaves its layers as they are."
+
+
+def _compiled(network: Network, cuda_graphs: bool, sizes: set[int]) -> Forward:
+    """Only for batches of these sizes, since each is compiled anew."""
     compiled = torch.compile(
         network, dynamic=False, mode="reduce-overhead" if cuda_graphs else None
     )
 
-    def forward(sums: Tensor, lengths: Tensor, numbers: Tensor) -> Tensor:
-        if abs(len(sums) - rows) > 1 or not len(sums):
-            return network(sums, lengths, numbers)
+    def forward(inputs: Inputs) -> Tensor:
+        if len(inputs.sums) not in sizes:
+            return network(inputs)
         if cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         try:
             # Padding changes the strides, and each new set of them would be compiled again.
-            return compiled(sums.contiguous(), lengths.contiguous(), numbers)
+            return compiled(Inputs(*(values.contiguous() for values in inputs)))
         except torch._dynamo.exc.BackendCompilerFailed as error:
             cause = str(error).strip().splitlines()[0]
             raise InputError(f"speed.compile failed ({cause}). Set it to false.") from None

@@ -1,13 +1,15 @@
 """The tables that a job needs, and what they weigh. It needs no TorchRec."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from crossfuse.models.network import table_width
+from crossfuse.models.options import SequenceOptions
 from crossfuse.pipeline.config import Config, Sharding
-from crossfuse.pipeline.data.encoders import Encoders
+from crossfuse.pipeline.data.encoders import Encoders, row_shape
+from crossfuse.pipeline.data.fields import model_fields
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.serve.blocks import stored_width
+from crossfuse.pipeline.serve.blueprint import linear_columns, lookup_widths
 
 # A worker keeps each known id's key, its frequency, its share of the L2 penalty and an index.
 VOCABULARY_BYTES_PER_ID = 20
@@ -15,15 +17,24 @@ VOCABULARY_BYTES_PER_ID = 20
 
 @dataclass(frozen=True)
 class Table:
-    """`fields` are the places, among the lookups, of the columns that use it."""
+    """`fields` are the places, among the lookups, of the columns that use it.
+
+    A row has an embedding, then the linear term's columns, and padding up to `width`.
+    """
 
     column: str
     fields: tuple[int, ...]
     rows: int
-    width: int
+    embedding: int
+    linear: int
+    is_sequence: bool
     sharding: Sharding
     gpu_cache: float | None
     vocabulary_bytes: int
+
+    @property
+    def width(self) -> int:
+        return stored_width(self.embedding + self.linear)
 
 
 @dataclass(frozen=True)
@@ -46,22 +57,28 @@ def fitted_rows(encoders: Encoders) -> dict[str, int]:
     return {encoder.column: encoder.table_rows for encoder in encoders.lookups}
 
 
-def describe_tables(config: Config, rows: Mapping[str, int]) -> list[Table]:
+def describe_tables(
+    config: Config, rows: Mapping[str, int], widths: Sequence[int] = ()
+) -> list[Table]:
     """`rows` gives the size of the table of each column that is looked up, in their order."""
-    features = config.features
-    assert features is not None
+    features, derived = model_fields(config)
+    shape = row_shape(list(rows), len(features) - len(rows), derived)
+    shape = replace(shape, labels=1 + len(config.data.other_labels))
+    widths = widths or lookup_widths(config.model, shape, rows.values())
     owners = [features[column].table or column for column in rows]
     return [
         Table(
             column,
             tuple(field for field, owner in enumerate(owners) if owner == column),
             rows[column],
-            stored_width(table_width(config.model)),
+            widths[place],
+            linear_columns(config.model, shape, place),
+            place >= shape.bags,
             features[column].sharding or config.cluster.sharding,
             features[column].gpu_cache,
             rows[column] * VOCABULARY_BYTES_PER_ID * (features[column].encoding != "hash"),
         )
-        for column in rows
+        for place, column in enumerate(rows)
         if features[column].table is None
     ]
 
@@ -81,6 +98,8 @@ def check_device_options(config: Config, use_gpu: bool) -> None:
             raise InputError(f"features.{column}.gpu_cache needs GPU workers. Set it to null.")
     if config.train.table_optimizer != "adam":
         return
+    if isinstance(config.model, SequenceOptions) and not use_gpu:
+        raise InputError(f"{config.model.type} on CPUs needs train.table_optimizer=adagrad.")
     for key, sharding in config.chosen_shardings().items():
         if use_gpu and sharding == "data_parallel":
             raise InputError(

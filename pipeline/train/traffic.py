@@ -48,8 +48,7 @@ class Traffic:
         """What makes TorchRec send looked-up rows and their gradients in this precision."""
         if self.dtype == torch.float32:
             return None
-        pooled = CommOp.POOLED_EMBEDDINGS_ALL_TO_ALL, CommOp.POOLED_EMBEDDINGS_REDUCE_SCATTER
-        return {op.name: QuantizedCommCodecs(_Codec(self), _Codec(self)) for op in pooled}
+        return {op.name: QuantizedCommCodecs(_Codec(self), _Codec(self)) for op in CommOp}
 
     def take_seconds(self) -> float:
         """Since the last call. It waits for the GPU, so it has no place in a step."""

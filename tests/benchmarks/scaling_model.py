@@ -93,7 +93,8 @@ def main():
         talk = seconds / 1e9 + calls * options.call_us[hosts > 1] / 1e6
         print(
             f"{cards} cards: compute {1e3 * compute:.2f} ms, communication {1e3 * talk:.2f} ms, "
-            f"{cards * ROWS / (compute + talk):,.0f} rows/s, {compute / (compute + talk):.0%} of ideal"
+            f"{cards * ROWS / (compute + talk):,.0f} rows/s, "
+            f"{compute / (compute + talk):.0%} of ideal"
         )
 
 

@@ -6,7 +6,9 @@ method of DeLong, DeLong and Clarke-Pearson 1988, with weights.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import NormalDist
+from typing import ClassVar
 
 import numpy as np
 
@@ -47,10 +49,19 @@ class Rows:
     labels: np.ndarray
     weights: np.ndarray
     groups: np.ndarray | None = None
+    # The loss comes first.
+    METRICS: ClassVar[tuple[str, ...]] = "logloss", "auc", "group_auc", "calibration"
 
     def __getitem__(self, chosen: np.ndarray) -> "Rows":
         groups = None if self.groups is None else self.groups[chosen]
-        return Rows(self.labels[chosen], self.weights[chosen], groups)
+        return type(self)(self.labels[chosen], self.weights[chosen], groups)
+
+    @property
+    def positives(self) -> int:
+        return int(self.labels.sum())
+
+    def loss(self, outputs: np.ndarray) -> Estimate:
+        return getattr(self, self.METRICS[0])(outputs)
 
     @property
     def rarer_class(self) -> int:
@@ -61,7 +72,7 @@ class Rows:
         losses = np.logaddexp(0, logits.astype(float) * np.where(self.labels, -1, 1))
         return self._ratio(self.weights * losses, self.weights)
 
-    def constant_logloss(self) -> Estimate:
+    def constant_loss(self) -> Estimate:
         """That of scoring every row with these rows' own positive rate."""
         odds = self.weights[self.labels].sum() / self.weights[~self.labels].sum()
         return self.logloss(np.full(len(self.labels), np.log(odds)))
@@ -114,3 +125,49 @@ class Rows:
 
     def _estimate(self, value: float, errors: np.ndarray) -> Estimate:
         return Estimate(value, errors if self.groups is None else np.bincount(self.groups, errors))
+
+
+@dataclass(frozen=True)
+class Amounts(Rows):
+    """The AUC of an amount is that of telling the rows above its median from the others."""
+
+    METRICS = "rmse", "auc", "group_auc", "mae"
+
+    @cached_property
+    def _halves(self) -> Rows:
+        median = np.median(self.labels)
+        above = self.labels > median if self.labels.max() > median else self.labels >= median
+        return Rows(above, self.weights, self.groups)
+
+    @property
+    def positives(self) -> int:
+        return 0
+
+    @property
+    def rarer_class(self) -> int:
+        return self._halves.rarer_class
+
+    def rmse(self, predicted: np.ndarray) -> Estimate:
+        squared = self._ratio(self.weights * (predicted - self.labels) ** 2, self.weights)
+        return Estimate(squared.value**0.5, squared.errors / (2 * squared.value**0.5 or 1))
+
+    def mae(self, predicted: np.ndarray) -> Estimate:
+        return self._ratio(self.weights * np.abs(predicted - self.labels), self.weights)
+
+    def constant_loss(self) -> Estimate:
+        return self.rmse(np.full(len(self.labels), np.average(self.labels, weights=self.weights)))
+
+    def auc(self, logits: np.ndarray) -> Estimate:
+        return self._halves.auc(logits)
+
+    def group_auc(self, logits: np.ndarray) -> Estimate | None:
+        return self._halves.group_auc(logits)
+
+
+def labelled_rows(
+    is_regression: bool, labels: np.ndarray, weights: np.ndarray, groups: np.ndarray | None = None
+) -> Rows:
+    weights = weights.astype(float)
+    if is_regression:
+        return Amounts(labels.astype(float), weights, groups)
+    return Rows(labels.astype(bool), weights, groups)

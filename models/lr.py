@@ -1,0 +1,34 @@
+"""Logistic regression, or linear regression for an amount."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from crossfuse.models.layers import (
+    Towers,
+)
+from crossfuse.models.options import (
+    ModelOptions,
+    RowShape,
+)
+
+
+@dataclass(frozen=True)
+class LROptions(ModelOptions):
+    type: str = "lr"
+    follows_fields = True
+
+    def build(self, shape: RowShape) -> nn.Module:
+        return Bias()
+
+
+class Bias(Towers):
+    """The network's linear term is all the rest of this model."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(()))
+
+    def parts(self, embeddings: Tensor, numbers: Tensor) -> dict[str, Tensor]:
+        return {"bias": self.bias.expand(len(numbers))}

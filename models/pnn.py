@@ -1,0 +1,55 @@
+"""Product-based neural network (Qu and others 2016, arXiv:1611.00144)."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from crossfuse.models.layers import (
+    Fields,
+    Towers,
+    deep_tower,
+)
+from crossfuse.models.options import (
+    DeepOptions,
+    RowShape,
+)
+
+
+@dataclass(frozen=True)
+class PNNOptions(DeepOptions):
+    type: str = "pnn"
+    product: Literal["inner", "outer", "both"] = "inner"
+
+    def build(self, shape: RowShape) -> nn.Module:
+        return PNN(shape, self)
+
+
+class PNN(Towers):
+    """An MLP on the fields and their products.
+
+    The inner products are `f[i] · f[j]` for i < j. The outer ones are summed as in the paper, to
+    `(Σ f[i]) (Σ f[i])ᵀ`.
+    """
+
+    pairs: Tensor
+
+    def __init__(self, shape: RowShape, options: PNNOptions) -> None:
+        super().__init__()
+        fields, width, self.product = shape.fields, options.embedding_dim, options.product
+        self.fields = Fields(shape, width)
+        first, second = torch.triu_indices(fields, fields, 1)
+        self.register_buffer("pairs", first * fields + second, persistent=False)
+        products = len(first) * (self.product != "outer") + width**2 * (self.product != "inner")
+        self.deep = deep_tower(fields * width + products, options)
+
+    def parts(self, embeddings: Tensor, numbers: Tensor) -> dict[str, Tensor]:
+        x0 = self.fields(embeddings, numbers)
+        signals = [x0.flatten(1)]
+        if self.product != "outer":
+            signals.append((x0 @ x0.mT).flatten(1).index_select(1, self.pairs).to(x0.dtype))
+        if self.product != "inner":
+            total = x0.sum(1)
+            signals.append((total[:, :, None] * total[:, None]).flatten(1))
+        return {"deep": self.deep(torch.cat(signals, 1))}

@@ -1,0 +1,77 @@
+"""Columns that are made from others before they are encoded: a text's pieces, and crosses."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from crossfuse.pipeline.data.ids import GOLDEN, Keys, as_ids, mix, row_keys
+from crossfuse.pipeline.data.numbers import as_floats, comparable, signed_log
+from crossfuse.pipeline.data.schema import Role
+from crossfuse.pipeline.data.text import Texts
+
+# Cutting a text takes about a hundred bytes for each character.
+TEXT_ROWS = 1024
+# In a cross, numbers that differ by less than about a fifth are one value.
+CROSS_STEPS = 5
+
+Columns: TypeAlias = pa.RecordBatch | Mapping[str, pa.Array]
+
+
+@dataclass(frozen=True)
+class Derived:
+    """`size` is the length of an n-gram, or the most tokens."""
+
+    column: str
+    form: Literal["characters", "words", "tokens", "cross"]
+    sources: dict[str, Role]
+    size: int = 0
+
+
+def with_derived(raw: Columns, derived: Sequence[Derived]) -> Columns:
+    if not derived:
+        return raw
+    columns = dict(raw if isinstance(raw, Mapping) else zip(raw.column_names, raw, strict=True))
+    texts = cache(lambda source: Texts(source, raw[source]))
+    for made in derived:
+        source = next(iter(made.sources))
+        match made.form:
+            case "characters":
+                columns[made.column] = texts(source).characters(made.size)
+            case "words":
+                columns[made.column] = texts(source).words()
+            case "tokens":
+                columns[made.column] = texts(source).tokens(made.size)
+            case "cross":
+                columns[made.column] = as_ids(_crossed(raw, made.sources))
+    return columns
+
+
+def sources_of(roles: Mapping[str, Role], derived: Sequence[Derived]) -> dict[str, Role]:
+    """The raw columns behind these, which may be raw or derived."""
+    made = {entry.column: entry.sources for entry in derived}
+    return {
+        k: v for column, role in roles.items() for k, v in made.get(column, {column: role}).items()
+    }
+
+
+def in_pieces(raw: pa.RecordBatch, derived: Sequence[Derived]) -> Iterator[pa.RecordBatch]:
+    """Small enough to derive from."""
+    if all(made.form == "cross" for made in derived):
+        return iter([raw])
+    return (raw[start : start + TEXT_ROWS] for start in range(0, len(raw), TEXT_ROWS))
+
+
+def _crossed(raw: Columns, sources: Mapping[str, Role]) -> Keys:
+    keys = np.zeros(1, np.uint64)
+    for column, role in sources.items():
+        if role == "number":
+            steps = np.floor(CROSS_STEPS * signed_log(comparable(as_floats(column, raw[column]))))
+            own = np.nan_to_num(steps, nan=2**20, posinf=2**19, neginf=-(2**19)).astype(np.int64)
+            keys = mix(keys + GOLDEN + own.view(np.uint64))
+        else:
+            keys = mix(keys + GOLDEN + row_keys(column, raw[column]))
+    return keys

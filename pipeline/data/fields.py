@@ -1,0 +1,52 @@
+"""What the model looks up, given the config's features and its model."""
+
+from crossfuse.models.options import SequenceOptions
+from crossfuse.pipeline.config import Config, FeatureConfig
+from crossfuse.pipeline.data.derived import Derived
+from crossfuse.pipeline.errors import InputError, did_you_mean
+
+CROSS = FeatureConfig.model_validate({"kind": "id", "size": 1 << 22})
+
+
+def model_fields(config: Config) -> tuple[dict[str, FeatureConfig], tuple[Derived, ...]]:
+    """Each field's encoding, and how to make those that aren't raw. Sequences come last."""
+    features, model = config.features or {}, config.model
+    fields: dict[str, FeatureConfig] = {}
+    derived: list[Derived] = []
+
+    def add(made: Derived, feature: FeatureConfig) -> None:
+        if made.column in features:
+            raise InputError(f"The model needs the name {made.column!r}. Rename that column.")
+        fields[made.column] = feature
+        derived.append(made)
+
+    texts = {c: f for c, f in features.items() if f.kind == "text"}
+    for column, feature in features.items():
+        if column not in texts:
+            fields[column] = feature
+        elif not isinstance(model, SequenceOptions):
+            for size in range(1, feature.ngrams + 1):
+                made = Derived(f"{column}:{size}-grams", "characters", {column: "text"}, size)
+                add(made, texts[column])
+            add(Derived(f"{column}:words", "words", {column: "text"}), texts[column])
+    for cross in getattr(model, "crosses", ()):
+        for column in cross:
+            if column not in features or features[column].kind not in ("id", "number"):
+                hint = "" if column in features else did_you_mean(column, features)
+                raise InputError(
+                    f"model.crosses: {column!r} is no feature of kind id or number.{hint}"
+                )
+        add(Derived("×".join(cross), "cross", {c: features[c].kind for c in cross}), CROSS)
+    if isinstance(model, SequenceOptions):
+        if not texts:
+            raise InputError(
+                f"{model.type} reads text, and no feature is of that kind. Run `init --text COL`, "
+                "or add features.COL=text."
+            )
+        for column, feature in texts.items():
+            if (feature.sharding or config.cluster.sharding) == "data_parallel":
+                raise InputError(
+                    f"{model.type} can't copy its table. Set features.{column}.sharding=auto."
+                )
+            add(Derived(f"{column}:tokens", "tokens", {column: "text"}, model.max_tokens), feature)
+    return fields, tuple(derived)

@@ -1,0 +1,41 @@
+"""The loss: log loss for a class, and half the squared error of an amount in its deviations."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from crossfuse.models.network import Network
+from crossfuse.pipeline.data.batch import Batch
+from crossfuse.pipeline.data.split import Split
+
+
+class Objective:
+    def __init__(self, train: Split) -> None:
+        self._train = train
+        # Dropping negatives raises the odds by this much. Only the loss adds it, so the network
+        # learns the true odds.
+        self._shift = -math.log(train.keep_negatives)
+
+    def centre(self, network: Network) -> None:
+        """Starts each output at the best constant."""
+        train = self._train
+        for place, target in enumerate(train.target.each):
+            mean = train.means[place]
+            if target.is_regression:
+                network.prior[place], network.scale[place] = mean, train.deviations[place]
+            else:
+                network.prior[place] = math.log(mean / (1 - mean)) - self._shift
+
+    def summed(self, outputs: Tensor, batch: Batch, scale: Tensor) -> Tensor:
+        """Over the rows, by their weights, and over the labels."""
+        losses = [
+            ((outputs[:, n] - batch.labels[:, n]) / scale[n]).square() / 2
+            if target.is_regression
+            else F.binary_cross_entropy_with_logits(
+                outputs[:, n] + self._shift, batch.labels[:, n], reduction="none"
+            )
+            for n, target in enumerate(self._train.target.each)
+        ]
+        return (torch.stack(losses) * batch.weights).sum()

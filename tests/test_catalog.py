@@ -1,0 +1,131 @@
+"""Every model shards, resumes and exports, and its towers keep the network's rules."""
+
+from dataclasses import fields, replace
+
+import pytest
+import torch
+from samples import catalog_config, make_job
+from training import train
+
+from crossfuse.models.catalog import CATALOG
+from crossfuse.models.field_axes import FieldAxes, FieldChange
+from crossfuse.models.network import Inputs, Network
+from crossfuse.models.options import RowShape, SequenceOptions
+
+SHORT = ["train.epochs=2", "train.batch_size=60", "checkpoint.every_steps=7"]
+SHORT += ["checkpoint.background=false"]
+MIXED = ["features.site.sharding=data_parallel", "features.review.sharding=row_wise"]
+MIXED += ["features.tags.sharding=column_wise"]
+
+
+def without_noise(model):
+    keys = {field.name for field in fields(CATALOG[model])}
+    return [f"model.{k}={v}" for k, v in {"dropout": 0, "batch_norm": False}.items() if k in keys]
+
+
+@pytest.mark.parametrize("model", CATALOG)
+def test_a_sharded_and_resumed_run_exports_one_worker_s_scores(tmp_path, model):
+    config, options = catalog_config(tmp_path, model), [*SHORT, *without_noise(model)]
+    alone, job = train(make_job(config, *options)), make_job(config, *options, *MIXED)
+    train(job, 2, stop_before=9)
+    resumed = train(job, 2)
+    assert (resumed.started.step, resumed.outcome.rows_trained) == (7, 1200)
+    assert alone.outcome.metrics["test_auc"] > 0.7
+    assert resumed.scores == pytest.approx(alone.scores, abs=1e-4)
+    assert resumed.stored_scores() == pytest.approx(resumed.scores, abs=1e-5)
+
+
+@pytest.mark.parametrize("sharding", ["table_wise", "column_wise"])
+def test_sequences_in_every_other_sharding(tmp_path, sharding):
+    config, options = catalog_config(tmp_path, "textcnn", 121), [*SHORT, "model.dropout=0"]
+    alone = train(make_job(config, *options))
+    sharded = train(make_job(config, *options, f"cluster.sharding={sharding}"), 3)
+    assert sharded.stored_scores() == pytest.approx(alone.scores, abs=1e-5)
+
+
+@pytest.mark.parametrize("optimizer", ["adagrad", "rowwise_adagrad"])
+def test_dcn_s_own_width_for_each_field(tmp_path, optimizer):
+    options = [*SHORT, *without_noise("dcn"), f"train.table_optimizer={optimizer}"]
+    options += ["model.field_widths=paper", "model.embedding_dim=null"]
+    config = catalog_config(tmp_path, "dcn")
+    alone = train(make_job(config, *options))
+    copied = train(make_job(config, *options, "cluster.sharding=data_parallel"), 2)
+    # 6·500^¼ is 28.4, and 6·22^¼ is 13.0. Then come the linear term and the padding.
+    widths = {shard.column: shard.width for shard in alone.started.plan}
+    assert (widths["user_id"], widths["site"]) == (32, 16)
+    assert copied.stored_scores() == pytest.approx(alone.scores, abs=1e-4)
+
+
+def test_fnn_trains_its_fm_first_and_never_keeps_it(tmp_path):
+    config = catalog_config(tmp_path, "fnn")
+    options = ["train.batch_size=60", "train.max_epochs=6", "model.pretrain_epochs=3"]
+    trained = train(make_job(config, *options, "train.patience=1"))
+    epochs = [event for event in trained.outcome.history if hasattr(event, "is_best")]
+    assert [epoch.is_best for epoch in epochs[:4]] == [False, False, False, True]
+    assert epochs[2].valid["auc"] > 0.8
+
+
+VARIANTS = {
+    "drim": [
+        {"residual_unit": "plain", "hidden_layers": (10, 7), "cin_layers": (3,), "linear": False},
+        # Wide, since a branch of one channel can start with a dead ReLU.
+        {"residual_unit": "inception", "hidden_layers": (512, 256), "batch_norm": False},
+        {"towers": "explicit"},
+        {"towers": "implicit"},
+    ],
+    "pnn": [{"product": "outer"}, {"product": "both"}],
+    "dcn_v2": [{"cross_form": "low_rank", "structure": "stacked"}, {"cross_form": "mixture"}],
+}
+EVERY_MODEL = [CATALOG[m](**keys) for m in CATALOG for keys in [{}, *VARIANTS.get(m, [])]]
+
+
+def network_and_inputs(options, lookups, numbers, rows=64):
+    shape = RowShape(lookups, numbers, sequences=2 * isinstance(options, SequenceOptions), labels=2)
+    width = options.lookup_width(0, shape)
+    torch.manual_seed(0)
+    network = Network(replace(shape, widths=(width,) * lookups), options)
+    lengths = torch.randint(1, 7, (rows, lookups + shape.sequences))
+    is_real = torch.arange(6) < lengths[:, lookups:, None]
+    tokens = torch.randn(rows, shape.sequences, 6, width) * is_real[..., None]
+    sums = torch.randn(rows, lookups, width * bool(lookups) + network.linear_columns)
+    return network, Inputs(sums, lengths, torch.randn(rows, numbers, 2), tokens)
+
+
+@pytest.mark.parametrize("options", EVERY_MODEL, ids=lambda options: options.type)
+@pytest.mark.parametrize("sizes", [(3, 2), (2, 0), (0, 2)])
+def test_every_parameter_learns_and_rows_score_independently(options, sizes):
+    network, inputs = network_and_inputs(options, *sizes)
+    (network(inputs) - 1).square().sum().backward()
+    assert [name for name, p in network.trainable().items() if not p.grad.any()] == []
+    network.eval()
+    alone = network(Inputs(*(values[:1] for values in inputs)))
+    torch.testing.assert_close(alone, network(inputs)[:1], rtol=1e-4, atol=1e-4)
+    # A worker may have no rows in a step.
+    network.train()(Inputs(*(values[:0] for values in inputs))).sum().backward()
+
+
+@pytest.mark.parametrize("options", EVERY_MODEL, ids=lambda options: options.type)
+def test_bfloat16_rounds_the_outputs_and_no_more(options):
+    if hasattr(options, "dropout"):
+        options = replace(options, dropout=0.0)
+    network, inputs = network_and_inputs(options, 3, 1, rows=16)
+    exact, network.trains_in_bfloat16 = network(inputs), True
+    rounded = network(inputs)
+    rounded.sum().backward()
+    assert rounded.dtype == torch.float32 and (rounded - exact).norm() < 0.03 * exact.norm()
+
+
+@pytest.mark.parametrize(
+    "options", [o for o in EVERY_MODEL if o.can_change_fields()], ids=lambda options: options.type
+)
+def test_a_model_that_follows_its_fields_scores_the_same_in_another_order(options):
+    network, inputs = network_and_inputs(options, 3, 2)
+    for parameter in network.parameters():
+        parameter.detach().add_(0.02 * torch.randn_like(parameter))
+    before, weights = network.eval()(inputs), network.state_dict()
+    lookups, numbers = [2, 0, 1], [1, 0]
+    axes = FieldAxes(options, FieldChange(network.shape, lookups, numbers))
+    network.load_state_dict({name: axes.carry(name, w, w) for name, w in weights.items()})
+    sums, lengths = inputs.sums[:, lookups], inputs.lengths[:, lookups]
+    after = network(Inputs(sums, lengths, inputs.numbers[:, numbers], inputs.tokens))
+    torch.testing.assert_close(after, before, rtol=1e-3, atol=1e-3)
