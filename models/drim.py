@@ -12,6 +12,7 @@ from crossfuse.models.layers import (
     output_unit,
 )
 from crossfuse.models.options import (
+    WITHOUT_MLP,
     DeepOptions,
     RowShape,
 )
@@ -38,6 +39,9 @@ class DRIMOptions(DeepOptions):
         implicit = ["hidden_layers", "residual_unit", "batch_norm", "dropout"]
         keys = {"explicit": implicit, "implicit": ["cin_layers"]}.get(self.towers, [])
         return dict.fromkeys(keys, f"with towers {self.towers}")
+
+    def training_defaults(self) -> dict[str, float]:
+        return WITHOUT_MLP if self.towers == "explicit" else {}
 
     def build(self, shape: RowShape) -> nn.Module:
         return DRIM(shape, self)

@@ -10,6 +10,7 @@ from crossfuse.models.layers import (
     Towers,
 )
 from crossfuse.models.options import (
+    WITHOUT_MLP,
     EmbeddingOptions,
     RowShape,
 )
@@ -22,6 +23,9 @@ class FFMOptions(EmbeddingOptions):
 
     def lookup_width(self, table_rows: int, shape: RowShape) -> int:
         return shape.fields * self.embedding_dim
+
+    def training_defaults(self) -> dict[str, float]:
+        return WITHOUT_MLP
 
     def build(self, shape: RowShape) -> nn.Module:
         return FFM(shape, self)

@@ -11,6 +11,7 @@ from crossfuse.models.layers import (
     pairwise_sum,
 )
 from crossfuse.models.options import (
+    WITHOUT_MLP,
     EmbeddingOptions,
     RowShape,
 )
@@ -20,6 +21,9 @@ from crossfuse.models.options import (
 class FMOptions(EmbeddingOptions):
     type: str = "fm"
     follows_fields = True
+
+    def training_defaults(self) -> dict[str, float]:
+        return WITHOUT_MLP
 
     def build(self, shape: RowShape) -> nn.Module:
         return FM(shape, self)

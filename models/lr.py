@@ -19,6 +19,9 @@ class LROptions(ModelOptions):
     type: str = "lr"
     follows_fields = True
 
+    def training_defaults(self) -> dict[str, float]:
+        return {"table_learning_rate": 0.05}
+
     def build(self, shape: RowShape) -> nn.Module:
         return Bias()
 

@@ -7,6 +7,10 @@ from torch import Tensor, nn
 
 from crossfuse.models.options import ModelOptions, RowShape
 
+# A text's signal is spread over hundreds of linear weights. At the tables' rate the towers would
+# learn the texts by heart before those had grown.
+TEXT_GAIN = 10.0
+
 
 class Inputs(NamedTuple):
     """A bag's columns are its embedding, padded to the widest, then a linear weight a label."""
@@ -27,6 +31,7 @@ class Network(nn.Module):
     scale: Tensor
     threshold: Tensor
     powers: Tensor
+    gains: Tensor
     # Whether the towers multiply matrices in bfloat16 while they train. The weights never round.
     trains_in_bfloat16 = False
 
@@ -45,6 +50,8 @@ class Network(nn.Module):
         # A list is averaged. A text's mean would fade with its length, so it takes the root.
         powers = [0.5 if bag in shape.texts else 1.0 for bag in range(shape.bags)]
         self.register_buffer("powers", torch.tensor(powers), persistent=False)
+        gains = [TEXT_GAIN if bag in shape.texts else 1.0 for bag in range(shape.bags)]
+        self.register_buffer("gains", torch.tensor(gains), persistent=False)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         """By name, in the order in which an optimizer's stored state numbers them."""
@@ -65,7 +72,7 @@ class Network(nn.Module):
         )
         divisors = lengths[:, : shape.bags, None]
         if shape.texts:
-            divisors = divisors ** self.powers[:, None]
+            divisors, weights = divisors ** self.powers[:, None], weights * self.gains[:, None]
         if shape.crosses:
             embeddings = embeddings[:, : shape.lookups]
         arguments: tuple[Tensor, ...] = embeddings / divisors[:, : shape.lookups], numbers

@@ -5,6 +5,9 @@ from typing import ClassVar
 
 from torch import nn
 
+# No batch norm rescales such a model's embeddings, so the usual penalty would hold them at zero.
+WITHOUT_MLP = {"table_learning_rate": 0.05, "table_l2": 0.01}
+
 
 @dataclass(frozen=True)
 class RowShape:
@@ -67,6 +70,10 @@ class ModelOptions:
 
     def idle_keys(self) -> dict[str, str]:
         """The keys that the other keys' values leave without effect, each with the reason."""
+        return {}
+
+    def training_defaults(self) -> dict[str, float]:
+        """For the keys of `train` that the user leaves out."""
         return {}
 
     def build(self, shape: RowShape) -> nn.Module:

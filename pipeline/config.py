@@ -14,6 +14,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     TypeAdapter,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -230,7 +231,7 @@ class Config(Section):
     data: DataConfig
     features: dict[str, FeatureConfig] | None = None
     model: ModelConfig = DCNOptions()
-    train: TrainConfig = TrainConfig()
+    train: TrainConfig = Field(default={}, validate_default=True)  # type: ignore[assignment]
     cluster: ClusterConfig = ClusterConfig()
     speed: SpeedConfig = SpeedConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -268,6 +269,14 @@ class Config(Section):
                 "use up to 200 letters, digits, '.', '_' and '-', a letter or digit first"
             )
         return name
+
+    @field_validator("train", mode="before")
+    @classmethod
+    def _model_sets_defaults(cls, keys: Any, known: ValidationInfo) -> Any:
+        if not isinstance(keys, dict) or "model" not in known.data:
+            return keys
+        defaults = known.data["model"].training_defaults()
+        return keys | {key: value for key, value in defaults.items() if keys.get(key) is None}
 
     @field_validator("features", mode="before")
     @classmethod

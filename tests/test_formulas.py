@@ -249,7 +249,7 @@ def test_a_list_is_averaged_and_a_text_divided_by_the_root_of_its_length():
     network = Network(RowShape(2, 0, texts=(1,), widths=(0, 0)), CATALOG["lr"]())
     none = torch.zeros(1, 0, 2)
     inputs = Inputs(torch.tensor([[[8.0], [30.0]]]), torch.tensor([[4, 9]]), none, none)
-    assert network(inputs).item() == 8 / 4 + 30 / 3
+    assert network(inputs).item() == 8 / 4 + 10 * 30 / 3
 
 
 @pytest.mark.parametrize(("model", "keys", "formula"), SEQUENCES)

@@ -39,6 +39,7 @@ def test_every_metric_equals_scikit_learns(weighted):
             "precision": reference.precision_score(labels, logits >= 0, **kwargs),
             "recall": reference.recall_score(labels, logits >= 0, **kwargs),
             "f1": reference.f1_score(labels, logits >= 0, **kwargs),
+            "threshold": 0.5,
         }
     )
 

@@ -34,7 +34,7 @@ class EncodedParts:
         """Rows `start` to `stop` of the part."""
         with part.file.named_in_errors():
             # Parquet can't seek within a row group: the rows before are decoded and dropped.
-            chunks = self._cached(part, Path(self.cache)) if self.cache else self._raw(part)
+            chunks = self._cached(part, Path(self.cache)) if self.cache else self._raw(part, stop)
             position = 0
             while position < stop:
                 chunk = next(chunks)
@@ -46,11 +46,12 @@ class EncodedParts:
                     rows, chunk = Rows.of(chunk if self.cache else self._encode(chunk)), None
                     yield rows
 
-    def _raw(self, part: Part) -> Iterator[pa.RecordBatch]:
+    def _raw(self, part: Part, stop: int) -> Iterator[pa.RecordBatch]:
         roles = self.encoders.roles
-        chunks = self.split.read(part, list(roles), keep_dictionaries="text" not in roles.values())
         if "text" not in roles.values():
-            return chunks
+            stored_rows = -(-stop * part.file.group_rows[part.group] // part.rows)
+            return self.split.read(part, list(roles), long_rows=stored_rows)
+        chunks = self.split.read(part, list(roles))
         return (piece for chunk in chunks for piece in in_pieces(chunk, self.encoders.derived))
 
     def _encode(self, raw: pa.RecordBatch) -> pa.RecordBatch:
@@ -69,7 +70,7 @@ class EncodedParts:
         with suppress(OSError, pa.ArrowInvalid):
             os.utime(path)
             return _mapped(path)
-        chunks = map(self._encode, self._raw(part))
+        chunks = map(self._encode, self._raw(part, part.rows))
         first = next(chunks)
         try:
             with atomic(path) as scratch, scratch.open("wb") as file:

@@ -91,7 +91,8 @@ class VocabularyEncoder(IdEncoder):
 
     def rows_of(self, keys: Keys) -> NDArray[np.int64]:
         places, known = self._index.find(keys)
-        return np.where(known, RESERVED_ROWS + places, UNSEEN_ROW)
+        # The unseen row is 0, and a product is faster than a choice.
+        return (RESERVED_ROWS + places) * known
 
     @cached_property
     def _index(self) -> KeyIndex:

@@ -43,11 +43,11 @@ class DataFile:
         return "/".join([*(folder for folder in folders if "=" in folder), name])
 
     def read(
-        self, group: int, columns: Sequence[str], keep_dictionaries: bool = False
+        self, group: int, columns: Sequence[str], long_rows: int = 0
     ) -> Iterator[pa.RecordBatch]:
         """Streams a row group, holding about a page of each column however large the group is.
 
-        With `keep_dictionaries`, text that is stored with a small dictionary comes with it.
+        With `long_rows`, a chunk has up to so many, and text comes with its dictionary if small.
         """
         stored = [name for name in dict.fromkeys(columns) if name not in self.partitions]
         with _open(self.path) as source:
@@ -56,15 +56,19 @@ class DataFile:
                 source,
                 metadata=metadata,
                 read_dictionary=_small_dictionaries(metadata.row_group(group), stored)
-                if keep_dictionaries
+                if long_rows
                 else None,
                 buffer_size=REMOTE_BUFFER_BYTES if remote else READ_BUFFER_BYTES,
                 pre_buffer=remote
                 and metadata.row_group(group).total_byte_size < REMOTE_GROUP_BYTES,
             )
             rows, size = 0, CHUNK_ROWS
-            if keep_dictionaries:
-                size = min(LONG_CHUNK_ROWS, -(-LONG_CHUNK_VALUES // len(columns)))
+            if long_rows:
+                size = min(
+                    max(long_rows, CHUNK_ROWS),
+                    LONG_CHUNK_ROWS,
+                    -(-LONG_CHUNK_VALUES // len(columns)),
+                )
 
             def completed(chunk: pa.RecordBatch) -> pa.RecordBatch:
                 nonlocal rows

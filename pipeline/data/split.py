@@ -67,7 +67,7 @@ class Split:
         return not 1e-12 < self.means[label] < 1 - 1e-12
 
     def read(
-        self, part: Part, columns: Sequence[str], keep_dictionaries: bool = False
+        self, part: Part, columns: Sequence[str], long_rows: int = 0
     ) -> Iterator[pa.RecordBatch]:
         """The part's raw rows, with the given columns and the target's."""
         needed = [*columns, *self.target.roles, *(self.holdout.columns if self.holdout else ())]
@@ -87,7 +87,7 @@ class Split:
             first_row += len(chunk)
             return chunk if keep.all() else _filterable(chunk).filter(keep)
 
-        return filter(len, map(chosen, part.file.read(part.group, needed, keep_dictionaries)))
+        return filter(len, map(chosen, part.file.read(part.group, needed, long_rows)))
 
     def holdout_of(self, file: DataFile) -> Holdout | RowRange | None:
         """The part of the holdout that bears on this file."""
