@@ -1,40 +1,32 @@
 """The command line. Each command parses its arguments, calls one function and prints the result."""
 
-import json
 import logging
 import signal
 import sys
-from collections.abc import Callable
-from contextlib import redirect_stdout
-from dataclasses import asdict
 from types import FrameType
-from typing import Annotated, Any, TypeVar
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 import crossfuse
-from crossfuse.jobs import summaries
+from crossfuse.jobs import cli_studies, summaries
 from crossfuse.jobs.arguments import split_overrides
+from crossfuse.jobs.cli_options import (
+    CONFIG_HELP,
+    Address,
+    ConfigFile,
+    Data,
+    JobId,
+    Json,
+    Model,
+    Name,
+    Overrides,
+    run,
+)
 from crossfuse.pipeline.credentials import redacted
 from crossfuse.pipeline.errors import InputError, RunError
 from crossfuse.pipeline.train.process import collect_garbage_rarely
-
-Result = TypeVar("Result")
-Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
-Data = Annotated[str, Argument(metavar="DATA", help="A Parquet file, folder or quoted glob.")]
-Model = Annotated[
-    str, Argument(metavar="MODEL", help="An MLflow URI such as models:/ads/3, or a model's folder.")
-]
-Overrides = Annotated[
-    list[str] | None, Argument(metavar="KEY=VALUE", help="Such as model.type=drim.")
-]
-Address = Annotated[
-    str | None, Option(metavar="URL", help="Ray's dashboard. Default: RAY_API_SERVER_ADDRESS.")
-]
-JobId = Annotated[str, Argument(metavar="JOB", help="The id that `submit` printed.")]
-Name = Annotated[str, Argument(metavar="NAME", help="The config's name.")]
-_CONFIG_HELP = "A YAML file, as `init` writes."
 
 app = typer.Typer(
     help="Train click-through and other tabular models on Parquet. Start with `crossfuse demo`.",
@@ -55,19 +47,19 @@ def demo(
 ) -> None:
     """Train, register and use both models on bundled data."""
     if week:
-        _run(lambda: crossfuse.demo_nightly(), summaries.of_demo_nightly, as_json)
+        run(lambda: crossfuse.demo_nightly(), summaries.of_demo_nightly, as_json)
     else:
-        _run(lambda: crossfuse.demo(), summaries.of_demo, as_json)
+        run(lambda: crossfuse.demo(), summaries.of_demo, as_json)
 
 
 @app.command()
 def init(
     data: Data,
-    label: Annotated[
-        list[str],
-        Option(metavar="COL", help="To predict: two classes, or an amount. Repeat for more."),
-    ],
     output: Annotated[str, Option("--output", "-o", metavar="CONFIG", help="The file to write.")],
+    label: Annotated[
+        list[str] | None,
+        Option(metavar="COL", help="To predict: two classes, or an amount. Repeat for more."),
+    ] = None,
     ignore: Annotated[
         list[str] | None, Option(metavar="COL", help="A column to leave out. Repeat for more.")
     ] = None,
@@ -84,14 +76,21 @@ def init(
     time: Annotated[
         str | None, Option(metavar="COL", help="Validate on the latest rows by this column.")
     ] = None,
+    preset: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME",
+            help="criteo, avazu, credit, text, days, dcn-paper or drim-paper. Repeat to combine.",
+        ),
+    ] = None,
     force: Annotated[bool, Option("--force", help="Replace CONFIG if it exists.")] = False,
     as_json: Json = False,
 ) -> None:
     """Profile a data set and write a config for it."""
-    _run(
+    run(
         lambda: crossfuse.init(
             data,
-            label,
+            label or (),
             output,
             ignore=ignore or (),
             text=text or (),
@@ -99,6 +98,7 @@ def init(
             positive=positive,
             weight=weight,
             time=time,
+            presets=preset or (),
             force=force,
         ),
         summaries.of_init,
@@ -108,7 +108,7 @@ def init(
 
 @app.command()
 def train(
-    config: Annotated[str | None, Argument(metavar="CONFIG", help=_CONFIG_HELP)] = None,
+    config: Annotated[str | None, Argument(metavar="CONFIG", help=CONFIG_HELP)] = None,
     overrides: Overrides = None,
     resume: Annotated[
         str | None, Option(metavar="RUN", help="An MLflow run id or a run's folder, to finish.")
@@ -119,12 +119,12 @@ def train(
     """Train a model and register it in MLflow."""
     path, changes = split_overrides([config, *(overrides or ())] if config else [])
     changes = [*changes, *["speed.profile=true"] * profile]
-    _run(lambda: crossfuse.train(path, changes, resume=resume), summaries.of_train, as_json)
+    run(lambda: crossfuse.train(path, changes, resume=resume), summaries.of_train, as_json)
 
 
 @app.command()
 def nightly(
-    config: Annotated[str, Argument(metavar="CONFIG", help=_CONFIG_HELP)],
+    config: ConfigFile,
     overrides: Overrides = None,
     date: Annotated[
         str | None, Option(metavar="DAY", help="YYYY-MM-DD. Default: yesterday.")
@@ -146,7 +146,7 @@ def nightly(
 
     Exits with 0 for promoted and up_to_date, 3 for rejected, 4 for bad_data and 5 for waiting.
     """
-    result = _run(
+    result = run(
         lambda: crossfuse.nightly(
             config,
             overrides or (),
@@ -171,7 +171,7 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Show a model's champion, its age and the recent nights."""
-    if _run(lambda: crossfuse.status(name, max_age_hours), summaries.of_status, as_json).is_stale:
+    if run(lambda: crossfuse.status(name, max_age_hours), summaries.of_status, as_json).is_stale:
         raise typer.Exit(3)
 
 
@@ -181,18 +181,18 @@ def promote(
     as_json: Json = False,
 ) -> None:
     """Make a registered version the champion, without the gate."""
-    _run(lambda: crossfuse.promote(model), summaries.of_aliases, as_json)
+    run(lambda: crossfuse.promote(model), summaries.of_aliases, as_json)
 
 
 @app.command()
 def rollback(name: Name, as_json: Json = False) -> None:
     """Go back to the previous champion."""
-    _run(lambda: crossfuse.rollback(name), summaries.of_aliases, as_json)
+    run(lambda: crossfuse.rollback(name), summaries.of_aliases, as_json)
 
 
 @app.command()
 def plan(
-    config: Annotated[str, Argument(metavar="CONFIG", help=_CONFIG_HELP)],
+    config: ConfigFile,
     overrides: Overrides = None,
     hosts: Annotated[int | None, Option(min=1, help="Describe a cluster: its hosts,")] = None,
     host_gb: Annotated[float | None, Option(help="the memory of each,")] = None,
@@ -201,7 +201,7 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Show each worker's shards and memory, without training."""
-    _run(
+    run(
         lambda: crossfuse.plan(
             config,
             overrides or (),
@@ -227,7 +227,7 @@ def submit(
     as_json: Json = False,
 ) -> None:
     """Run a command on a Ray cluster, and exit with its status."""
-    result = _run(
+    result = run(
         lambda: crossfuse.submit(
             arguments, address, detach=detach, env=env or (), credentials=credentials
         ),
@@ -240,26 +240,26 @@ def submit(
 @job.command()
 def follow(job_id: JobId, address: Address = None, as_json: Json = False) -> None:
     """Show a job's log until it ends, and exit with its status."""
-    result = _run(lambda: crossfuse.follow_job(job_id, address), summaries.of_job, as_json)
+    result = run(lambda: crossfuse.follow_job(job_id, address), summaries.of_job, as_json)
     raise typer.Exit(result.exit_status or 0)
 
 
 @job.command("status")
 def job_status(job_id: JobId, address: Address = None, as_json: Json = False) -> None:
     """Show whether a job is running, and its MLflow link."""
-    _run(lambda: crossfuse.job_status(job_id, address), summaries.of_job, as_json)
+    run(lambda: crossfuse.job_status(job_id, address), summaries.of_job, as_json)
 
 
 @job.command()
 def stop(job_id: JobId, address: Address = None, as_json: Json = False) -> None:
     """Stop a job. `train --resume` can finish it later."""
-    _run(lambda: crossfuse.stop_job(job_id, address), summaries.of_job, as_json)
+    run(lambda: crossfuse.stop_job(job_id, address), summaries.of_job, as_json)
 
 
 @app.command()
 def evaluate(model: Model, data: Data, as_json: Json = False) -> None:
     """Measure a model on labelled rows."""
-    _run(lambda: crossfuse.evaluate(model, data), summaries.of_evaluate, as_json)
+    run(lambda: crossfuse.evaluate(model, data), summaries.of_evaluate, as_json)
 
 
 @app.command()
@@ -270,7 +270,11 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Write each row's score to Parquet, in input order."""
-    _run(lambda: crossfuse.predict(model, data, output), summaries.of_predict, as_json)
+    run(lambda: crossfuse.predict(model, data, output), summaries.of_predict, as_json)
+
+
+for command in (cli_studies.compare, cli_studies.tune, cli_studies.explain):
+    app.command()(command)
 
 
 @app.command()
@@ -293,7 +297,7 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Measure this machine's training speed, beside plain forms and peers."""
-    _run(
+    run(
         lambda: crossfuse.bench(
             [word for word in words or () if "=" not in word],
             [word for word in words or () if "=" in word],
@@ -317,16 +321,8 @@ def ui(port: Annotated[int, Option(min=1, max=65535, help="On 127.0.0.1.")] = 50
 @app.command()
 def doctor(as_json: Json = False) -> None:
     """Report versions and devices, and how to fix a mismatch."""
-    if _run(lambda: crossfuse.doctor(), summaries.of_doctor, as_json).problems:
+    if run(lambda: crossfuse.doctor(), summaries.of_doctor, as_json).problems:
         raise typer.Exit(1)
-
-
-def _run(job: Callable[[], Result], summary: Callable[[Result], str], as_json: bool) -> Result:
-    # Standard output is the result's alone, whatever a library prints.
-    with redirect_stdout(sys.stderr):
-        result: Any = job()
-    print(json.dumps(asdict(result)) if as_json else summary(result))
-    return result
 
 
 class _StandardError(logging.Handler):

@@ -3,12 +3,13 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
-from crossfuse.pipeline.data.dataset import Dataset, open_dataset
+from crossfuse.jobs.preset import Preset, combined, day_splits
+from crossfuse.pipeline.data.dataset import open_dataset
 from crossfuse.pipeline.data.holdout import choose_holdout
 from crossfuse.pipeline.data.profile import ColumnProfile, profile_columns
 from crossfuse.pipeline.data.split import count_split
@@ -41,27 +42,46 @@ def init(
     positive: str | None = None,
     weight: str | None = None,
     time: str | None = None,
+    presets: Sequence[str] = (),
     force: bool = False,
 ) -> InitResult:
-    """Profiles a sample of a Parquet data set, and writes a config that is ready to train."""
-    first, *others = labels = [label] if isinstance(label, str) else list(label)
+    """Profiles a sample of a Parquet data set, and writes a config that is ready to train.
+
+    `label` may list several, or none if a preset names it.
+    """
+    preset = combined(presets)
+    labels = [label] if isinstance(label, str) else [*label] or [*filter(None, [preset.label])]
+    if not labels or (preset.needs_text and not text):
+        raise InputError(f"Name a column with {'--text' if labels else '--label'}.")
     for column in labels:
         if column in (weight, time) or labels.count(column) > 1:
             raise InputError(
                 f"The label {column!r} can't also be the weight, the time or another label."
             )
+    if preset.splits_by_day and time:
+        raise InputError("The preset `days` makes the split, so --time has no effect. Remove it.")
     if task not in (None, *get_args(Task)) or (task == "regression" and positive is not None):
         raise InputError("--task is classification or regression, which takes no --positive.")
     dataset = open_dataset(data)
     dataset.refuse_as_output(output)
-    target = find_target(dataset, first, positive, weight, task, others)
+    splits = day_splits(dataset) if preset.splits_by_day else {}
+    dataset = open_dataset(splits["train"]) if splits else dataset
+    target = find_target(dataset, labels[0], positive, weight, task, labels[1:])
     if weight is not None or any(each.is_regression for each in target.each):
         # Reading them refuses the weights and amounts that training would.
         count_split(dataset, target)
     if time is not None:
         choose_holdout(dataset, 0.1, time)
-    profiles = profile_columns(dataset, target, [*ignore, time] if time else ignore, text)
-    contents = _config_text(os.fspath(data), dataset, target, time, profiles)
+    left_out = [*ignore, *preset.ignore, *filter(None, [time])]
+    kinds: dict[str, Any] = {c: kind for kind, columns in preset.kinds.items() for c in columns}
+    kinds = {c: kinds[c] for c in kinds if c not in (*left_out, *labels)}
+    profiles = profile_columns(dataset, target, left_out, kinds | dict.fromkeys(text, "text"))
+    for feature in (profile.feature for profile in profiles):
+        if feature and feature["kind"] == "number" and preset.number_encoding:
+            feature["encoding"] = preset.number_encoding
+    location = absolute(os.fspath(data))
+    lines = _data_lines(location, splits, dataset.rows, target, time)
+    contents = _config_text(location, lines, profiles, preset)
 
     path = Path(output)
     if path.is_file() and not force and path.read_bytes() != contents.encode():
@@ -78,39 +98,61 @@ def init(
     )
 
 
-def _config_text(
-    data: str, dataset: Dataset, target: Target, time: str | None, profiles: list[ColumnProfile]
-) -> str:
-    location = absolute(data)
+def _data_lines(
+    location: str, splits: Mapping[str, list[str]], rows: int, target: Target, time: str | None
+) -> list[str]:
     held_out = "the latest 10% of the rows" if time else "a stable 10% of the rows"
+    lines = [
+        line
+        for split, folders in splits.items()
+        for line in (f"  {split}:", *(f"    - {_scalar(folder)}" for folder in folders))
+    ] or [
+        f"  train: {_scalar(location)}  # {rows:,} rows",
+        f"  # valid: PATH  # without it, {held_out} validate",
+        "  # test: PATH",
+    ]
+    lines.append(f"  label: {_scalar(target.label)}")
+    if target.positive is None or target.negative is None:
+        lines.append("  task: regression")
+    else:
+        other = _scalar(target.negative)
+        lines.append(f"  positive: {_scalar(target.positive)}  # the other class is {other}")
+    lines += ["  other_labels:"] if target.others else []
+    lines += [f"    - {_scalar(each.label)}  # {each.task}" for each in target.others]
+    lines += [f"  weight: {_scalar(target.weight)}"] if target.weight else []
+    return lines + ([f"  time: {_scalar(time)}"] if time else [])
+
+
+def _config_text(
+    location: str, data: list[str], profiles: list[ColumnProfile], preset: Preset
+) -> str:
+    def keys(section: Mapping[str, Any]) -> list[str]:
+        return [
+            f"  {key}: {v if isinstance(v, str) else json.dumps(v)}" for key, v in section.items()
+        ]
+
+    usual_model = [
+        "  type: dcn  # or drim, deepfm, lr and more; `crossfuse compare` tries several",
+        "  # embedding_dim: 16",
+    ]
     lines = [
         "# Change any key here, or when you train: crossfuse train CONFIG model.type=drim",
         "version: 1",
         f"name: {_scalar(_model_name(location))}  # the MLflow experiment and registered model",
         "",
         "data:",
-        f"  train: {_scalar(location)}  # {dataset.rows:,} rows",
-        f"  # valid: PATH  # without it, {held_out} validate",
-        "  # test: PATH",
-        f"  label: {_scalar(target.label)}",
-        f"  positive: {_scalar(target.positive)}  # the other class is {_scalar(target.negative)}"
-        if target.positive is not None and target.negative is not None
-        else "  task: regression",
-        *(["  other_labels:"] if target.others else []),
-        *(f"    - {_scalar(other.label)}  # {other.task}" for other in target.others),
-        *([f"  weight: {_scalar(target.weight)}"] if target.weight else []),
-        *([f"  time: {_scalar(time)}"] if time else []),
+        *data,
         "",
         "# Kinds: id, ids (a list of them), number and text. `size` is a table's most rows.",
         "features:",
         *(_feature_line(profile) for profile in profiles),
         "",
         "model:",
-        "  type: dcn  # or drim, deepfm, lr and more; `crossfuse compare` tries several",
-        "  # embedding_dim: 16",
+        *(keys(preset.model) or usual_model),
         "",
         "train:",
         "  seed: 0",
+        *keys(preset.train),
         "  # epochs: 3  # without it, training stops when validation stops improving",
         "",
         "cluster:",

@@ -111,7 +111,7 @@ def _plan_on_real_workers(config: Config, tables: list[Table], batch_size: int) 
         use_gpu = wants_gpu(config.cluster, gpus)
         count = config.cluster.workers or max(gpus if use_gpu else 1, config.cluster.min_workers)
         return _plan_on(local_hardware(count, count, use_gpu), config, tables, batch_size)
-    with ray_session(None):
+    with ray_session(None, config.model.type):
         workers = wanted_workers(config.cluster)
         rooms = sorted(map(workers.room_on, live_nodes()), reverse=True)
         if sum(rooms) < workers.count:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shlex
 import tempfile
 import uuid
@@ -19,8 +20,8 @@ from crossfuse.jobs.summaries import ACCEPTED
 from crossfuse.pipeline.credentials import SERVICES, values_of
 from crossfuse.pipeline.errors import InputError, did_you_mean
 
-COMMANDS = ("train", "nightly", "plan", "evaluate", "doctor")
-_FLAGS = ("--json", "--no-data", "--full", "--profile", "--help")
+COMMANDS = ("train", "nightly", "compare", "tune", "plan", "evaluate", "doctor")
+_FLAGS = ("--json", "--no-data", "--full", "--profile", "--restart", "--help")
 # Ray would otherwise kill a stopped job after 3 seconds, before it has marked its run.
 STOP_SECONDS = 60
 
@@ -60,7 +61,7 @@ def submit(
 
     job_id = f"crossfuse-{uuid.uuid4().hex[:12]}"
     with tempfile.TemporaryDirectory() as folder:
-        command = _with_config_in(Path(folder), list(arguments))
+        command, code = _with_config_in(Path(folder), list(arguments))
         client = connect(address)
         variables = seal(Path(folder), standard, chosen)
         with ray_errors():
@@ -69,7 +70,7 @@ def submit(
                 entrypoint=shlex.join(["exec", "python", "-m", "crossfuse.jobs.remote", *command]),
                 runtime_env={
                     "working_dir": folder,
-                    "py_modules": [str(Path(crossfuse.__file__).parent)],
+                    "py_modules": code,
                     "env_vars": variables | {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS)},
                 },
             )
@@ -83,19 +84,32 @@ def submit(
         raise
 
 
-def _with_config_in(folder: Path, arguments: list[str]) -> list[str]:
-    """Checks the config here, and ships it with its overrides applied and its paths absolute."""
+def _with_config_in(folder: Path, arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Checks the config here, and ships it with its overrides applied and its paths absolute.
+
+    Gives the command to run there, and the code that it needs.
+    """
     command, *rest = arguments
     options: list[str] = []
     positional: list[str] = []
     for before, word in zip(arguments, rest, strict=False):
-        is_value = before.startswith("--") and "=" not in before and before not in _FLAGS
+        is_value = before.startswith("-") and "=" not in before and before not in _FLAGS
         (options if word.startswith("-") or is_value else positional).append(word)
     config, overrides = split_overrides(positional)
-    if command not in ("train", "nightly", "plan") or config is None:
-        return arguments
-    from crossfuse.pipeline.config_file import load_config
+    if command in ("evaluate", "doctor") or config is None:
+        return arguments, [str(Path(crossfuse.__file__).parent)]
+    from crossfuse.pipeline.config import code_to_ship
+    from crossfuse.pipeline.config_file import load_config, overridden_tree
 
-    resolved = load_config(config, overrides).resolved()
-    (folder / "config.yaml").write_text(yaml.safe_dump(resolved, sort_keys=False))
-    return [command, "config.yaml", *options]
+    is_study = command in ("compare", "tune")
+    settings = load_config(config, overrides, drops_foreign_keys=command == "compare")
+    tree = settings.resolved()
+    if is_study:
+        # What the user left out must stay so, for each model's own defaults to apply.
+        as_written = overridden_tree(config, overrides)
+        tree |= {section: as_written.get(section) for section in ("model", "train")}
+    (folder / "config.yaml").write_text(yaml.safe_dump(tree, sort_keys=False))
+    held = [word for word in overrides if is_study and word.startswith(("model.", "train."))]
+    listed = re.findall(r"--models[ =](\S+)", " ".join(options))
+    models = [settings.model.type, *",".join(listed).split(",")]
+    return [command, "config.yaml", *held, *options], code_to_ship(models)

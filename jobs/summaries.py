@@ -44,7 +44,7 @@ def of_init(result: "InitResult") -> str:
         f"{counted(result.rows, 'row')}, {task}."
     ]
     lines += [f"Left out {column!r}: {reason}." for column, reason in result.left_out.items()]
-    return "\n".join([*lines, f"Next: {_command('train', result.config)}"])
+    return "\n".join([*lines, f"Next: {command('train', result.config)}"])
 
 
 def of_train(result: "TrainResult") -> str:
@@ -56,12 +56,8 @@ def of_train(result: "TrainResult") -> str:
         f"{_metrics_table(by_split)}\n\n"
         f"Registered {result.model_uri}: epoch {result.best_epoch} of {result.epochs}, trained at "
         f"{result.rows_per_second:,.0f} rows/s.\n"
-        f"Score rows: {_command('predict', result.model_uri, 'DATA', '-o', 'scores.parquet')}\n"
-        + (
-            f"See run {result.run_id}: {_command('ui')}"
-            if is_embedded()
-            else f"Run {result.run_id}"
-        )
+        f"Score rows: {command('predict', result.model_uri, 'DATA', '-o', 'scores.parquet')}\n"
+        + (f"See run {result.run_id}: {command('ui')}" if is_embedded() else f"Run {result.run_id}")
     )
 
 
@@ -100,8 +96,8 @@ def of_demo_nightly(result: "NightlyDemoResult") -> str:
     return (
         f"\n{_nights_table(result.nights)}\n\n"
         f"The last report:  {result.nights[-1].report}\n"
-        f"See the champion: {_command('status', result.name)}\n"
-        f"See the runs:     {_command('ui')}"
+        f"See the champion: {command('status', result.name)}\n"
+        f"See the runs:     {command('ui')}"
     )
 
 
@@ -113,7 +109,7 @@ def _nights_table(nights: "Sequence[Night]") -> str:
     for night in nights:
         figures = [figure(night.metrics[m]) if m in night.metrics else "" for m in metrics]
         rows.append([night.date, night.status, night.start or "", night.model_uri or "", *figures])
-    return _table(rows)
+    return table(rows)
 
 
 def of_plan(result: "PlanResult") -> str:
@@ -134,7 +130,7 @@ def of_plan(result: "PlanResult") -> str:
             for shard in worker.shards
             if shard.rows
         ]
-        lines += [f"\nworker {worker.worker}: {memory}", _table(shards)]
+        lines += [f"\nworker {worker.worker}: {memory}", table(shards)]
     return "\n".join(lines)
 
 
@@ -166,12 +162,12 @@ def of_bench(result: "BenchResult") -> str:
     rates = " and ".join(f"{rate:,.0f} GFLOP/s in {kind}" for kind, rate in result.gflops.items())
     return (
         f"{result.device}, {counted(result.threads, 'thread')}, batches of {result.batch_size:,}, "
-        f"crossfuse in {result.precision}\nMatrix products run at {rates}.\n\n{_table(rows)}"
+        f"crossfuse in {result.precision}\nMatrix products run at {rates}.\n\n{table(rows)}"
     )
 
 
 def of_doctor(result: "Diagnosis") -> str:
-    versions = _table([[name, found or "not installed"] for name, found in result.versions.items()])
+    versions = table([[name, found or "not installed"] for name, found in result.versions.items()])
     verdict = "\n".join(result.problems) or "Ready to train."
     return "\n\n".join([versions, "\n".join(result.devices), verdict])
 
@@ -191,11 +187,11 @@ def of_demo(result: "DemoResult") -> str:
         [*map(str, row.values()), figure(score)] for row, score in zip(rows, scores, strict=False)
     ]
     return (
-        f"\n{_table(models)}\n\n"
+        f"\n{table(models)}\n\n"
         f"{result.best} did best on validation, and scored {len(scores):,} new rows:\n\n"
-        f"{_table([[*shown, 'score'], *scored])}\n\n"
-        f"Compare the runs:  {_command('ui')}\n"
-        f"Use your own data: {_command('init', 'DATA', '--label', 'COLUMN', '-o', 'config.yaml')}"
+        f"{table([[*shown, 'score'], *scored])}\n\n"
+        f"Compare the runs:  {command('ui')}\n"
+        f"Use your own data: {command('init', 'DATA', '--label', 'COLUMN', '-o', 'config.yaml')}"
     )
 
 
@@ -207,15 +203,15 @@ def _size(count: int) -> str:
 def _metrics_table(columns: Mapping[str, Mapping[str, float | None]]) -> str:
     names = next(iter(columns.values()))
     rows = [[name, *(figure(column[name]) for column in columns.values())] for name in names]
-    return _table([["", *columns], *rows])
+    return table([["", *columns], *rows])
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _command(*arguments: str) -> str:
+def command(*arguments: str) -> str:
     """A line to paste, which also works when the environment isn't activated."""
     started_as = sys.argv[0]
     by_name = which("crossfuse") or Path(started_as).name != "crossfuse"

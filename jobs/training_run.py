@@ -91,7 +91,7 @@ def _train_on_ray(data: CheckedData, stored: StoredRun, run: Run) -> None:
     from crossfuse.pipeline.train.visibility import check_nodes
 
     cluster = data.config.cluster
-    with ray_session(cluster.workers or cluster.min_workers):
+    with ray_session(cluster.workers or cluster.min_workers, data.config.model.type):
         wait_for_a_node(cluster)
         workers = wanted_workers(cluster)
         check_device_options(data.config, workers.use_gpu)

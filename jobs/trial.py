@@ -83,7 +83,7 @@ class Trials:
         if is_untrained := stored.record.outcome is None:
             check_local_machine(config)
             workers = config.cluster.workers or config.cluster.min_workers
-            self.session.enter_context(ray_session(workers))
+            self.session.enter_context(ray_session(workers, config.model.type))
         carry_out(stored, data if is_untrained else None, config.tracking.wait_seconds, is_new)
         return stored
 

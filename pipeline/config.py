@@ -1,5 +1,6 @@
 """The config's keys, types and defaults. docs/config.md explains each."""
 
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Annotated, Any, Literal, Self
 
@@ -19,7 +20,7 @@ from pydantic import (
     model_validator,
 )
 
-from crossfuse.models.catalog import CATALOG, own_options, own_package
+from crossfuse.models.catalog import CATALOG, own_options, own_package, package_path
 from crossfuse.models.dcn import DCNOptions
 from crossfuse.models.options import ModelOptions, SequenceOptions
 from crossfuse.pipeline.config_nightly import ChecksConfig, Columns, GateConfig, NightlyConfig
@@ -136,6 +137,12 @@ def model_options_class(model_type: object) -> type[ModelOptions]:
     return CATALOG[model_type]
 
 
+def code_to_ship(model_types: Iterable[str]) -> list[str]:
+    """What a cluster's workers need: this package, and those of the user's own models."""
+    own = sorted(set(filter(None, map(own_package, model_types))))
+    return [str(package_path(name)) for name in ("crossfuse", *own)]
+
+
 def model_keys(options: ModelOptions) -> dict[str, Any]:
     """Those that have an effect."""
     return {key: value for key, value in asdict(options).items() if key not in options.idle_keys()}
@@ -231,7 +238,7 @@ class Config(Section):
     data: DataConfig
     features: dict[str, FeatureConfig] | None = None
     model: ModelConfig = DCNOptions()
-    train: TrainConfig = Field(default={}, validate_default=True)  # type: ignore[assignment]
+    train: TrainConfig = Field(default={}, validate_default=True)
     cluster: ClusterConfig = ClusterConfig()
     speed: SpeedConfig = SpeedConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()

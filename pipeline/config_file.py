@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Container, Sequence
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from crossfuse.models.catalog import CATALOG
-from crossfuse.pipeline.config import Config, FeatureConfig
+from crossfuse.models.dcn import DCNOptions
+from crossfuse.pipeline.config import Config, FeatureConfig, model_options_class
 from crossfuse.pipeline.config_section import Section
 from crossfuse.pipeline.errors import InputError, did_you_mean
 
@@ -39,7 +41,24 @@ _TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"^(~|nul
 _TextLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile(r"^<<$"), None)
 
 
-def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
+def load_config(
+    path: str | Path, overrides: Sequence[str] = (), drops_foreign_keys: bool = False
+) -> Config:
+    """Foreign keys are those of `model` that another model has, and that don't bear on this one."""
+    tree = overridden_tree(path, overrides)
+    if drops_foreign_keys and isinstance(section := tree.get("model"), dict):
+        with suppress(ValueError):
+            options = model_options_class(section.get("type", DCNOptions.type))
+            known = {field.name for each in CATALOG.values() for field in fields(each)}
+            foreign = known - {field.name for field in fields(options)}
+            tree["model"] = section = {k: v for k, v in section.items() if k not in foreign}
+            given = {key: value for key, value in section.items() if value is not None}
+            idle = TypeAdapter(options).validate_python(given).idle_keys()
+            tree["model"] = {key: value for key, value in section.items() if key not in idle}
+    return parse_config(tree, (), str(path))
+
+
+def overridden_tree(path: str | Path, overrides: Sequence[str]) -> dict[str, Any]:
     try:
         tree = yaml.load(Path(path).read_bytes(), _TextLoader)
     except OSError as error:
@@ -50,7 +69,9 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
         raise InputError(f"{path} is not a YAML config: {_yaml_problem(error)}") from None
     if not isinstance(tree, dict):
         raise InputError(f"{path} holds no config keys. `crossfuse init` writes a config.")
-    return parse_config(tree, overrides, str(path))
+    for override in overrides:
+        _apply(tree, override)
+    return tree
 
 
 def parse_config(tree: dict[str, Any], overrides: Sequence[str], source: str) -> Config:
@@ -88,7 +109,7 @@ def _apply(tree: dict[str, Any], override: str) -> None:
         # A copy, since YAML anchors let several keys share one mapping.
         section[name] = dict(child)
         section = section[name]
-    value = _parse_value(key, text)
+    value = parse_value(key, text)
     if value is None and parents == ["features"] and last not in section:
         raise InputError(f"{key}: the config has no such feature.{did_you_mean(last, section)}")
     is_kind = parents[:1] == ["features"] and len(parents) == 2 and last == "kind"
@@ -112,7 +133,7 @@ def _split_key(key: str, columns: Container[str]) -> list[str]:
     return [section, column, option] if has_option else [section, rest]
 
 
-def _parse_value(key: str, text: str) -> Any:
+def parse_value(key: str, text: str) -> Any:
     """Only lists, mappings, quoted text and null are YAML: `>50K` and `*.parquet` are just text."""
     if text not in ("", "null") and text[0] not in "[{'\"":
         return text

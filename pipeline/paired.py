@@ -77,6 +77,14 @@ class Rows:
         odds = self.weights[self.labels].sum() / self.weights[~self.labels].sum()
         return self.logloss(np.full(len(self.labels), np.log(odds)))
 
+    def decided(self, is_flagged: np.ndarray) -> list[Estimate]:
+        """Precision, recall and F1."""
+        hits, flagged, positive = (
+            self.weights * x for x in (self.labels & is_flagged, is_flagged, self.labels)
+        )
+        precision = self._ratio(hits, flagged) if flagged.any() else self._ratio(hits, positive)
+        return [precision, self._ratio(hits, positive), self._ratio(2 * hits, flagged + positive)]
+
     def calibration(self, logits: np.ndarray) -> Estimate:
         return self._ratio(self.weights * sigmoid(logits), self.weights * self.labels)
 

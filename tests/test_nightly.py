@@ -15,11 +15,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from nights import Days, ancestry, day, learnt_days, with_column
+from samples import reviews
 from training import train
 
 import crossfuse
 from crossfuse.jobs import training_run, trial
 from crossfuse.jobs.demo_clicks import write_day
+from crossfuse.jobs.summaries import of_status
 from crossfuse.pipeline.files import home
 from crossfuse.pipeline.nightly.lock import locked
 from crossfuse.pipeline.storage import Folder
@@ -75,7 +77,7 @@ def team(shared_home, tmp_path, monkeypatch):
             run.log(event)
 
     monkeypatch.setattr(training_run, "_train_on_ray", on_plain_processes)
-    monkeypatch.setattr(cluster, "ray_session", lambda workers: nullcontext())
+    monkeypatch.setattr(cluster, "ray_session", lambda *_: nullcontext())
     return made
 
 
@@ -340,6 +342,27 @@ def test_the_report_and_the_webhook_keep_text_as_text(team, monkeypatch, caplog)
     assert value in html.unescape(page(good))
     headings = re.findall(r"<h\d>(\w+)", page(good))
     assert headings == ["promoted", "Comparison", "Calibration", "Slices", "Data", "Trend"]
+
+
+def test_an_amount_a_second_label_and_a_text_go_through_the_nights(team):
+    def write(number, scale=1):
+        rows = reviews(team.clicks(number).append_column("age", [np.arange(ROWS) % 60.0]), number)
+        team.write(number, with_column(rows, "spend", scale * rows["spend"].to_numpy()))
+
+    options = ["data.label=[spend,click]", "data.positive=null", "gate.slices=[site]"]
+    options += ["features.age=number", "features.review=text", "model.type=pnn", "train.epochs=3"]
+    for number in (1, 2):
+        write(number)
+    first = team.night(1, *options)
+    assert first.status == "promoted" and first.nights[0].metrics["rmse"] < 150
+    second = team.night(2, *options)
+    assert second.nights[0].start == "warm" and "The RMSE" in second.reason
+    assert "the label 'click'" in html.unescape(page(second)) and "Calibration" not in page(second)
+    assert "RMSE" in of_status(crossfuse.status(team.name))
+    write(3, scale=100)
+    assert "'spend' has drifted" in team.night(3, *options).reason
+    write(4)
+    assert team.night(4, *options, "features.price=null").nights[-1].start == "full"
 
 
 def test_a_day_with_too_few_rows_is_rejected(team):

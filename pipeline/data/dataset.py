@@ -53,6 +53,17 @@ class Dataset:
             files.append(replace(file, partitions=file.partitions | absent) if absent else file)
         return Dataset(self.name, tuple(files))
 
+    def row(self, number: int, columns: Sequence[str]) -> tuple[DataFile, pa.RecordBatch]:
+        for file, group in self.groups():
+            if number >= file.group_rows[group]:
+                number -= file.group_rows[group]
+                continue
+            for chunk in file.read(group, columns):
+                if number < len(chunk):
+                    return file, chunk.slice(number, 1)
+                number -= len(chunk)
+        raise IndexError(number)
+
     def groups(self) -> list[tuple[DataFile, int]]:
         """Every row group that holds rows."""
         return [

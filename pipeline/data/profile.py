@@ -1,7 +1,7 @@
 """Guesses each column's kind and table size from a sample."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +16,7 @@ from crossfuse.pipeline.data.integer_ids import look_like_ids
 from crossfuse.pipeline.data.numbers import as_floats
 from crossfuse.pipeline.data.parquet_file import DataFile
 from crossfuse.pipeline.data.sample import sample_rows
-from crossfuse.pipeline.data.schema import check_columns, column_families, type_change_error
+from crossfuse.pipeline.data.schema import Role, check_columns, column_families, type_change_error
 from crossfuse.pipeline.data.target import Target
 from crossfuse.pipeline.errors import InputError, did_you_mean
 
@@ -42,15 +42,16 @@ class ColumnProfile:
 
 
 def profile_columns(
-    dataset: Dataset, target: Target, ignore: Sequence[str], texts: Sequence[str] = ()
+    dataset: Dataset, target: Target, ignore: Sequence[str], kinds: Mapping[str, Role] = {}
 ) -> list[ColumnProfile]:
-    for column in (*ignore, *texts):
+    """`kinds` has those that the user chose."""
+    for column in (*ignore, *kinds):
         if column not in dataset.columns:
             hint = did_you_mean(column, dataset.columns)
             raise InputError(f"{dataset.name} has no column {column!r}.{hint}")
-    for column in set(texts) & {*ignore, *target.roles}:
-        raise InputError(f"{column!r} can't be a text feature, as it is a label or is left out.")
-    check_columns(dataset, dict.fromkeys(texts, "text"))
+    for column in set(kinds) & {*ignore, *target.roles}:
+        raise InputError(f"{column!r} can't be a feature, as it is a label or is left out.")
+    check_columns(dataset, kinds)
     # pandas stores a shuffled frame's index, which gives away how the rows were once sorted.
     indexes = [name for name in dataset.columns if _PANDAS_INDEX.fullmatch(name)]
     columns = [name for name in dataset.columns if name not in (*target.roles, *ignore, *indexes)]
@@ -61,9 +62,7 @@ def profile_columns(
     labels = labels > np.median(labels) if target.is_regression else labels
 
     profiles = [
-        ColumnProfile(column, {"kind": "text"}, "text")
-        if column in texts
-        else _Column(dataset, column, families[column], sample).profile(labels)
+        _Column(dataset, column, families[column], sample).profile(labels, kinds.get(column))
         if column in usable
         else ColumnProfile(column, None, "of a type that can't be a feature")
         for column in columns
@@ -82,7 +81,11 @@ class _Column:
     families: dict[str, DataFile]
     sample: list[tuple[DataFile, pa.RecordBatch]]
 
-    def profile(self, labels: NDArray[np.bool_]) -> ColumnProfile:
+    def profile(self, labels: NDArray[np.bool_], kind: Role | None) -> ColumnProfile:
+        if kind == "id":
+            return self._as_ids(kind)
+        if kind is not None:
+            return ColumnProfile(self.name, {"kind": kind}, "as chosen")
         stored = set(self.families)
         if stored and stored <= {"timestamp", "date"}:
             return ColumnProfile(self.name, None, _TIME_NOTE)

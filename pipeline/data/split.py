@@ -85,7 +85,7 @@ class Split:
                 lots = row_lottery(f"negatives of {part.file.identity}", first_row, len(chunk))
                 keep &= self.target.labels(chunk) | (lots < self.keep_negatives)
             first_row += len(chunk)
-            return chunk if keep.all() else _filterable(chunk).filter(keep)
+            return chunk if keep.all() else filterable(chunk).filter(keep)
 
         return filter(len, map(chosen, part.file.read(part.group, needed, long_rows)))
 
@@ -150,7 +150,7 @@ def _count(split: Split, part: Part) -> np.ndarray:
     return np.append(totals, label_crc ^ weight_crc)
 
 
-def _filterable(chunk: pa.RecordBatch) -> pa.RecordBatch:
+def filterable(chunk: pa.RecordBatch) -> pa.RecordBatch:
     """Arrow can't filter its view types."""
     for place, field in enumerate(chunk.schema):
         if pa.types.is_string_view(field.type) or pa.types.is_binary_view(field.type):

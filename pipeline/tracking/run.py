@@ -96,8 +96,11 @@ class Run:
             night = self._record.night
             tags |= {NIGHT_TAG: night.date} if night else {}
             title = f"night {night.date}" if night else config["model"]["type"]
+            if self._record.parent:
+                tags["mlflow.parentRunId"], title = self._record.parent
             run = client.create_run(experiment, self._began, tags, title)
-        log.info(RUN_ANNOUNCEMENT + (run_link(experiment, run.info.run_id) or run.info.run_id))
+        if not self._record.parent:
+            log.info(RUN_ANNOUNCEMENT + (run_link(experiment, run.info.run_id) or run.info.run_id))
         return run.info
 
     def begin(self) -> None:
@@ -193,7 +196,7 @@ class Run:
         self._put(FOLDERS_FILE, json.dumps(self._record.train_folders, indent=1).encode())
 
     def _send_start(self, event: Started) -> None:
-        sizes = ("workers", "hosts", "device", "precision", "tower_parameters")
+        sizes = ("workers", "hosts", "device", "precision", "tower_parameters", "table_parameters")
         self._send_parameters({name: getattr(event, name) for name in sizes})
         self._tag({f"version.{package}": found for package, found in event.versions.items()})
         plan = {"shards": [asdict(placement) for placement in event.plan]}

@@ -7,7 +7,7 @@ import signal
 import site
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -18,8 +18,7 @@ from ray._private import ray_constants
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray._private.utils import get_num_cpus
 
-import crossfuse
-from crossfuse.pipeline.config import Config
+from crossfuse.pipeline.config import Config, code_to_ship
 from crossfuse.pipeline.errors import InputError, RunError
 from crossfuse.pipeline.files import RAY_JOB_VARIABLE
 from crossfuse.pipeline.stack import installed_stack
@@ -66,7 +65,7 @@ def check_local_machine(config: Config) -> None:
 
 
 @contextmanager
-def ray_session(workers: int | None) -> Iterator[None]:
+def ray_session(workers: int | None, *model_types: str) -> Iterator[None]:
     """Uses the process's Ray if it has one, else RAY_ADDRESS, else a private local Ray."""
     if ray.is_initialized():
         yield
@@ -76,7 +75,7 @@ def ray_session(workers: int | None) -> Iterator[None]:
         try:
             with keeping_handler(signal.SIGTERM):
                 if address := os.environ.get("RAY_ADDRESS"):
-                    _connect(address)
+                    _connect(address, model_types)
                 else:
                     _start_embedded(workers or 1, Path(ray_home))
             yield
@@ -96,7 +95,7 @@ def _shut_down(children: set[psutil.Process]) -> None:
             helper.kill()
 
 
-def _connect(address: str) -> None:
+def _connect(address: str, model_types: Sequence[str]) -> None:
     if "://" in address:
         raise InputError(
             f"RAY_ADDRESS is {address}, but must be `auto` or the head's host:port. To send a job "
@@ -104,7 +103,7 @@ def _connect(address: str) -> None:
         )
     # Ray refuses a driver that sets a field that its job has set.
     job = json.loads(os.environ.get(RAY_JOB_VARIABLE, "{}")).get("runtime_env", {})
-    code = {} if job.get("py_modules") else {"py_modules": [str(Path(crossfuse.__file__).parent)]}
+    code = {} if job.get("py_modules") else {"py_modules": code_to_ship(model_types)}
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False, runtime_env=code)
     except (ConnectionError, ray.exceptions.AuthenticationError) as error:
@@ -132,7 +131,7 @@ def _start_embedded(workers: int, home: Path) -> None:
     # The driver's Ray read its variable when it was imported.
     was_open, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     try:
-        with _environment(startup):
+        with environment(startup):
             ray.init(
                 "local",
                 num_cpus=max(int(get_num_cpus()), workers),
@@ -151,7 +150,7 @@ def _start_embedded(workers: int, home: Path) -> None:
 
 
 @contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
+def environment(values: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:

@@ -61,6 +61,7 @@ class Started:
     precision: str
     steps_per_epoch: int
     tower_parameters: int
+    table_parameters: int
     plan: list[Placement]
     versions: dict[str, str]
     step: int

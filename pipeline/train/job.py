@@ -9,6 +9,9 @@ from crossfuse.pipeline.storage import is_remote
 from crossfuse.pipeline.train.run_folder import RunFolder
 from crossfuse.pipeline.train.warm_start import WarmStart
 
+# With `keeps_sample`: the first label's outputs for some of the held-out rows.
+SAMPLE_FILE = "sample.safetensors"
+
 
 @dataclass(frozen=True)
 class Job:
@@ -22,12 +25,11 @@ class Job:
     valid: Split
     test: Split | None
     warm_start: WarmStart | None
+    keeps_sample: bool = False
 
     @property
     def monitor(self) -> str:
-        return self.config.train.monitor or (
-            "rmse" if self.train.target.is_regression else "logloss"
-        )
+        return monitor_of(self.config, self.train)
 
     @property
     def pretraining_steps(self) -> int:
@@ -39,6 +41,10 @@ class Job:
     def local_paths(self) -> dict[str, str]:
         splits = {"train": self.train, "valid": self.valid, "test": self.test}
         return local_paths(self.folder, {name: split for name, split in splits.items() if split})
+
+
+def monitor_of(config: Config, train: Split) -> str:
+    return config.train.monitor or ("rmse" if train.target.is_regression else "logloss")
 
 
 def local_paths(folder: RunFolder, splits: Mapping[str, Split]) -> dict[str, str]:

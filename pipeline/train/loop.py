@@ -26,6 +26,7 @@ from crossfuse.pipeline.train.events import (
     Progress,
     Started,
 )
+from crossfuse.pipeline.train.held_out_sample import save_sample
 from crossfuse.pipeline.train.job import Job
 from crossfuse.pipeline.train.learner import Learner
 from crossfuse.pipeline.train.lookups import Fed
@@ -84,6 +85,8 @@ def run_training(job: Job, device: torch.device, report: Report, readers: int = 
     evaluations = {"valid": state.best_valid}
     if job.test is not None:
         evaluations["test"] = _evaluate(learner, job.test, reader, state)
+    if job.keeps_sample:
+        save_sample(job, learner, evaluation_reader(job.test or job.valid, blueprint.encoders))
     outcome = Outcome(
         state.standing.epochs_done,
         state.standing.best_epoch,
@@ -168,6 +171,7 @@ def _started(learner: Learner, schedule: Schedule, state: TrainingState) -> Star
         learner.precision,
         schedule.steps_per_epoch,
         sum(parameter.numel() for parameter in learner.network.parameters()),
+        learner.tables.parameters,
         learner.tables.placements,
         versions | {"torchrec": version("torchrec")},
         state.step,

@@ -17,6 +17,7 @@ from crossfuse.pipeline.data.split import Split, count_split
 from crossfuse.pipeline.data.target import Target, find_target
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.serve.blueprint import Blueprint, lookup_widths
+from crossfuse.pipeline.train.job import monitor_of
 from crossfuse.pipeline.train.warm_start import WarmStart
 
 MAX_DEFAULT_BATCH = 4096
@@ -33,6 +34,12 @@ class CheckedData:
     splits: dict[str, Split]
     warm_start: WarmStart | None = None
     least_batch: int = 0
+    # Encoders that were already fitted on these rows and fields.
+    fitted: Encoders | None = None
+
+    @property
+    def monitor(self) -> str:
+        return monitor_of(self.config, self.splits["train"])
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -57,6 +64,8 @@ class CheckedData:
         return self.config.train.batch_size or max(nearest, self.least_batch)
 
     def fit(self) -> Blueprint:
+        if self.fitted is not None:
+            return self.blueprint(self.fitted)
         config, train = self.config, self.splits["train"]
         (fields, derived), most = model_fields(config), config.data.fit_rows
         doing = "Looking for new ids in" if self.warm_start else "Fitting encoders on"

@@ -52,6 +52,8 @@ class Record:
     outcome: Outcome | None = None
     model_uri: str | None = None
     is_kept: bool = False
+    # In a study: the id of that one's MLflow run, and this run's title.
+    parent: tuple[str, str] | None = None
 
 
 @dataclass(frozen=True)

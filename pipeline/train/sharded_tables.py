@@ -50,6 +50,7 @@ class ShardedTables:
         self._tables = tables
         self._traffic = traffic
         self._config = config
+        self.parameters = sum(table.rows * (table.embedding + table.linear) for table in tables)
         plan = _agreed_plan(tables, config, batch_size, hardware)
         devices = [device] * hardware.workers
         dist.all_gather_object(devices, device)

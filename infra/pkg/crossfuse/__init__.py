@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from crossfuse.jobs.bench import bench
     from crossfuse.jobs.champion import promote, rollback, status
+    from crossfuse.jobs.compare import compare
     from crossfuse.jobs.demo import demo
     from crossfuse.jobs.demo_nightly import demo_nightly
     from crossfuse.jobs.doctor import doctor
     from crossfuse.jobs.evaluate import evaluate
+    from crossfuse.jobs.explain import explain
     from crossfuse.jobs.init import init
     from crossfuse.jobs.job import follow_job, job_status, stop_job
     from crossfuse.jobs.nightly import nightly
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from crossfuse.jobs.predict import predict
     from crossfuse.jobs.submit import submit
     from crossfuse.jobs.train import train
+    from crossfuse.jobs.tune import tune
     from crossfuse.jobs.ui import ui
     from crossfuse.pipeline.errors import InputError, RunError
 
@@ -28,10 +31,12 @@ __all__ = [
     "InputError",
     "RunError",
     "bench",
+    "compare",
     "demo",
     "demo_nightly",
     "doctor",
     "evaluate",
+    "explain",
     "follow_job",
     "init",
     "job_status",
@@ -44,6 +49,7 @@ __all__ = [
     "stop_job",
     "submit",
     "train",
+    "tune",
     "ui",
 ]
 _SHARED_MODULES = {

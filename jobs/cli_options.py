@@ -1,0 +1,35 @@
+"""What the commands share: their common arguments, and how a result is printed."""
+
+import json
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from typing import Annotated, Any, TypeVar
+
+from typer import Argument, Option
+
+Result = TypeVar("Result")
+Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
+Data = Annotated[str, Argument(metavar="DATA", help="A Parquet file, folder or quoted glob.")]
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="An MLflow URI such as models:/ads/3, or a model's folder.")
+]
+Overrides = Annotated[
+    list[str] | None, Argument(metavar="KEY=VALUE", help="Such as model.type=drim.")
+]
+Address = Annotated[
+    str | None, Option(metavar="URL", help="Ray's dashboard. Default: RAY_API_SERVER_ADDRESS.")
+]
+JobId = Annotated[str, Argument(metavar="JOB", help="The id that `submit` printed.")]
+Name = Annotated[str, Argument(metavar="NAME", help="The config's name.")]
+CONFIG_HELP = "A YAML file, as `init` writes."
+ConfigFile = Annotated[str, Argument(metavar="CONFIG", help=CONFIG_HELP)]
+
+
+def run(job: Callable[[], Result], summary: Callable[[Result], str], as_json: bool) -> Result:
+    # Standard output is the result's alone, whatever a library prints.
+    with redirect_stdout(sys.stderr):
+        result: Any = job()
+    print(json.dumps(asdict(result)) if as_json else summary(result))
+    return result

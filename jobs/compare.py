@@ -1,0 +1,163 @@
+"""`crossfuse compare`"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import mean, median
+
+from crossfuse.pipeline.config import model_keys
+from crossfuse.pipeline.config_file import load_config
+from crossfuse.pipeline.errors import InputError, RunError
+from crossfuse.pipeline.files import atomic_output, home
+from crossfuse.pipeline.metrics import LOWER_IS_BETTER, loss_name
+from crossfuse.pipeline.paired import Interval
+from crossfuse.pipeline.studies.settings import combinations, parse_sweeps
+from crossfuse.pipeline.studies.statistics import held_out, measures
+from crossfuse.pipeline.studies.study import Study, Trial
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One model with one value of each swept key. `differences` are its metrics less the best's."""
+
+    name: str
+    model: str
+    settings: dict[str, str]
+    metrics: dict[str, Interval]
+    differences: dict[str, Interval]
+    parameters: int
+    rows_per_second: float
+    run_ids: list[str]
+
+
+@dataclass(frozen=True)
+class CompareResult:
+    """`entries` are in the order of their validation scores. Their metrics are those of `split`."""
+
+    run_id: str
+    split: str
+    best: str
+    entries: list[Entry]
+    failures: dict[str, str]
+    plot: str
+
+
+@dataclass(frozen=True)
+class _Group:
+    name: str
+    settings: dict[str, str]
+    trials: list[Trial]
+
+    @property
+    def finished(self) -> list[Trial]:
+        return [t for t in self.trials if t.ending and t.ending.status == "finished"]
+
+    def validation_loss(self) -> float:
+        monitor = self.trials[0].data.monitor
+        scores = [t.ending.metrics[f"valid_{monitor}"] or 0 for t in self.finished if t.ending]
+        return mean(scores) * (1 if monitor in LOWER_IS_BETTER else -1)
+
+
+def compare(
+    config: str | Path,
+    overrides: Sequence[str] = (),
+    *,
+    models: Sequence[str] = (),
+    seeds: int = 3,
+    sweep: Sequence[str] = (),
+    parallel: int | None = None,
+    restart: bool = False,
+) -> CompareResult:
+    """Trains each model, for each value of each `sweep` (`KEY=A,B`), with so many seeds.
+
+    A model ignores the keys of `model` that it lacks. Runs that an earlier call ended are not
+    repeated, unless `restart` is set. Nothing is registered.
+    """
+    if min(seeds, parallel or 1) < 1 or parallel == 0:
+        raise InputError("--seeds and --parallel must be at least 1.")
+    models = list(dict.fromkeys([models] if isinstance(models, str) else models))
+    study, groups = _plan(config, overrides, models, seeds, sweep, restart)
+    from crossfuse.pipeline.studies.engine import run_trials
+
+    # Seed by seed, so that an interrupted study has something of every model.
+    trials = [group.trials[seed] for seed in range(seeds) for group in groups]
+    with study.tracked():
+        run_trials(study, trials, parallel)
+        failures = {t.title: str(t.ending.reason) for t in trials if t.ending and t.ending.reason}
+        if not (groups := [group for group in groups if group.finished]):
+            raise RunError(f"Every run failed. {next(iter(failures.values()))}")
+        entries = _entries(sorted(groups, key=_Group.validation_loss))
+        split, plot = held_out(trials[0]), home() / "compare" / f"{study.config.name}.png"
+        with atomic_output(plot) as scratch:
+            scratch.write_bytes(_plot(entries, split))
+        result = CompareResult(
+            study.run.run_id, split, entries[0].name, entries, failures, str(plot)
+        )
+        study.put("comparison.png", plot.read_bytes())
+        study.put("comparison.json", json.dumps(asdict(result), indent=1).encode())
+    return result
+
+
+def _plan(
+    path: str | Path,
+    overrides: Sequence[str],
+    models: list[str],
+    seeds: int,
+    sweep: Sequence[str],
+    restart: bool,
+) -> tuple[Study, list[_Group]]:
+    space, study, groups, used = parse_sweeps(sweep), None, {}, {"model.type"}
+    models = models or [load_config(path, overrides).model.type]
+    for model in models:
+        for setting in combinations(space, len(models) * seeds):
+            changes = [*overrides, f"model.type={model}", *setting.overrides]
+            config = load_config(path, changes, drops_foreign_keys=True)
+            used |= (own := {f"model.{key}" for key in model_keys(config.model)})
+            shown = {k: v for k, v in setting.values.items() if k in own or k[:6] != "model."}
+            name = " ".join([model, *(f"{k.rpartition('.')[2]}={v}" for k, v in shown.items())])
+            study, trials = study or Study("compare", config, restart), []
+            for seed in range(config.train.seed, config.train.seed + seeds):
+                seeded = {"train": config.train.model_copy(update={"seed": seed})}
+                trials.append(study.trial(f"{name}, seed {seed}", config.model_copy(update=seeded)))
+            groups[name] = _Group(name, shown, trials)
+    for key in (*space, *(override.partition("=")[0] for override in overrides)):
+        if key.startswith("model.") and key not in used:
+            raise InputError(f"{key} has no effect on {', '.join(models)}. Remove it.")
+    assert study is not None
+    if any(key.startswith("data.train") for key in space) and not study.config.data.valid:
+        raise InputError("To sweep data.train, set data.valid, so that every run has the same.")
+    return study, list(groups.values())
+
+
+def _entries(groups: Sequence[_Group]) -> list[Entry]:
+    entries, best = [], measures(groups[0].finished)
+    for group in groups:
+        own, endings = measures(group.finished), [t.ending for t in group.finished if t.ending]
+        entries.append(
+            Entry(
+                group.name,
+                group.trials[0].data.config.model.type,
+                group.settings,
+                {metric: measure.interval() for metric, measure in own.items()},
+                {metric: (own[metric] - best[metric]).interval() for metric in own},
+                endings[0].parameters,
+                median(ending.rows_per_second for ending in endings),
+                [ending.run_id for ending in endings],
+            )
+        )
+    return entries
+
+
+def _plot(entries: Sequence[Entry], split: str) -> bytes:
+    from crossfuse.pipeline.studies.plot import comparison_plot
+    from crossfuse.pipeline.tracking.plots import as_png
+
+    loss, second = loss_name(entries[0].metrics), list(entries[0].metrics)[:2][-1]
+    intervals = {f"{split} {name}": [e.metrics[name] for e in entries] for name in (second, loss)}
+    intervals[f"{loss} less the best's"] = [entry.differences[loss] for entry in entries]
+    sizes = {
+        "parameters": [float(entry.parameters) for entry in entries],
+        "rows a second": [entry.rows_per_second for entry in entries],
+    }
+    return as_png(comparison_plot([entry.name for entry in entries], intervals, sizes))

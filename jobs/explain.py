@@ -1,0 +1,136 @@
+"""`crossfuse explain`"""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from crossfuse.pipeline.data.dataset import Dataset, open_dataset
+from crossfuse.pipeline.data.sample import sample_rows
+from crossfuse.pipeline.data.schema import check_columns
+from crossfuse.pipeline.data.split import filterable
+from crossfuse.pipeline.errors import InputError, did_you_mean
+from crossfuse.pipeline.explain.effects import Pair, contributions, effects
+from crossfuse.pipeline.explain.game import Game
+from crossfuse.pipeline.explain.page import page
+from crossfuse.pipeline.files import atomic_output
+from crossfuse.pipeline.metrics import sigmoid
+from crossfuse.pipeline.serve.predictor import Predictor
+from crossfuse.pipeline.tracking.registry import open_model
+
+MOST_ROWS, POOL_ROWS = 10_000, 50_000
+
+
+@dataclass(frozen=True)
+class ExplainedRow:
+    """`base` and the contributions add up to `logit`, which in a regression is the amount."""
+
+    number: int
+    values: dict[str, str]
+    base: float
+    contributions: dict[str, float]
+    logit: float
+    score: float
+
+
+@dataclass(frozen=True)
+class ExplainResult:
+    """docs/studies.md defines each figure. `unit` is `logit` or `amount`."""
+
+    model: str
+    label: str
+    unit: str
+    rows: int
+    importance: dict[str, float]
+    pairs: list[Pair]
+    orders: dict[str, float]
+    towers: dict[str, float]
+    row: ExplainedRow
+    html: str
+    json: str
+
+
+@torch.inference_mode()
+def explain(
+    model: str | Path,
+    data: str | Path,
+    output: str | Path = "explanation.html",
+    *,
+    row: int = 0,
+    rows: int = 500,
+    label: str | None = None,
+) -> ExplainResult:
+    """Explains a model on a sample of `rows` rows, and the score of row number `row`, from 0.
+
+    It writes a page to `output`, and the same figures as JSON beside it. The data needs no labels.
+    """
+    dataset, path = open_dataset(data), Path(output)
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{output}: the explanation is a page. End the name in .html.")
+    if not (0 <= row < dataset.rows and 2 <= rows <= MOST_ROWS):
+        raise InputError(f"--row is from 0 to {dataset.rows - 1:,}, and --rows 2 to {MOST_ROWS:,}.")
+    if dataset.rows < 2:
+        raise InputError(
+            f"{dataset.name} has one row. A row is explained against others: add some."
+        )
+    with (
+        open_model(model) as predictor,
+        atomic_output(path) as html,
+        atomic_output(path.with_suffix(".json")) as figures,
+    ):
+        labels = [each.label for each in predictor.target.each]
+        if (label := label or labels[0]) not in labels:
+            raise InputError(f"The model has no label {label!r}.{did_you_mean(label, labels)}")
+        check_columns(dataset, predictor.encoders.roles)
+        sample, place = _sample(predictor, dataset, rows), labels.index(label)
+        file, raw = dataset.row(row, list(predictor.encoders.roles))
+        with file.named_in_errors():
+            encoded = pa.concat_batches([sample, predictor.encoders.encode(raw)])
+        game = Game(predictor, predictor.inputs(encoded), place)
+        is_amount = predictor.target.each[place].is_regression
+        result = ExplainResult(
+            str(model),
+            label,
+            "amount" if is_amount else "logit",
+            len(sample),
+            **vars(effects(game, len(sample))),
+            row=_explained(game, len(sample), row, raw, is_amount),
+            html=str(path),
+            json=str(path.with_suffix(".json")),
+        )
+        html.write_text(page(result), encoding="utf-8")
+        figures.write_text(json.dumps(asdict(result), indent=1), encoding="utf-8")
+    return result
+
+
+def _sample(predictor: Predictor, dataset: Dataset, rows: int) -> pa.RecordBatch:
+    """Encoded, since the files may store a column in different types."""
+    encoders, pieces = predictor.encoders, []
+    pool = list(sample_rows(dataset, list(encoders.roles), POOL_ROWS))
+    total, start = sum(len(raw) for _, raw in pool), 0
+    chosen = np.sort(np.random.default_rng(0).choice(total, min(rows, total), replace=False))
+    for file, raw in pool:
+        with file.named_in_errors():
+            own = chosen[(chosen >= start) & (chosen < start + len(raw))] - start
+            pieces += [encoders.encode(filterable(raw).take(own))] if len(own) else []
+        start += len(raw)
+    return pa.concat_batches(pieces)
+
+
+def _explained(
+    game: Game, rows: int, number: int, raw: pa.RecordBatch, is_amount: bool
+) -> ExplainedRow:
+    """In the game, the row stands after the sample's `rows`."""
+    base, values, logit = contributions(game, rows, rows)
+    shares = zip(game.players, values.tolist(), strict=True)
+    return ExplainedRow(
+        number,
+        {name: "null" if v is None else str(v) for name, v in raw.to_pylist()[0].items()},
+        base,
+        dict(sorted(shares, key=lambda share: -abs(share[1]))),
+        logit,
+        logit if is_amount else float(sigmoid(np.array(logit))),
+    )

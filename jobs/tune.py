@@ -1,0 +1,152 @@
+"""`crossfuse tune`"""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from itertools import islice
+from pathlib import Path
+
+import yaml
+
+from crossfuse.pipeline.config import Config
+from crossfuse.pipeline.config_file import load_config
+from crossfuse.pipeline.errors import InputError, RunError
+from crossfuse.pipeline.files import atomic_output
+from crossfuse.pipeline.metrics import LOWER_IS_BETTER
+from crossfuse.pipeline.studies.settings import (
+    MOST_RUNS,
+    Setting,
+    default_space,
+    draws,
+    parse_sweeps,
+)
+from crossfuse.pipeline.studies.study import Study, Trial
+
+HEADER = "# Written by `crossfuse tune`"
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Tried:
+    """`score` is the validation metric of its best epoch. The first trial has no `settings`."""
+
+    settings: dict[str, str]
+    status: str
+    score: float | None
+    reason: str | None
+    run_id: str
+
+
+@dataclass(frozen=True)
+class TuneResult:
+    """`config` is the file that was written, with the settings of `best`."""
+
+    run_id: str
+    config: str
+    metric: str
+    best: Tried
+    trials: list[Tried]
+
+
+def tune(
+    config: str | Path,
+    overrides: Sequence[str] = (),
+    *,
+    output: str | Path | None = None,
+    trials: int = 16,
+    minutes: float | None = None,
+    sweep: Sequence[str] = (),
+    parallel: int | None = None,
+    restart: bool = False,
+) -> TuneResult:
+    """Searches for the settings that do best on the validation rows, and writes them as a config.
+
+    The first trial is the config as it stands. The others draw from `sweep` (`KEY=A,B`) or, without
+    one, from the model's own space less the overridden keys. None starts after `minutes`.
+    """
+    if not 1 <= trials <= MOST_RUNS or any(n is not None and n <= 0 for n in (minutes, parallel)):
+        raise InputError(
+            f"--trials is from 1 to {MOST_RUNS:,}. --minutes and --parallel are above 0."
+        )
+    base = load_config(config, overrides)
+    path = Path(output or Path(config).with_name(f"{Path(config).stem}-tuned.yaml"))
+    if path.is_file() and not path.read_bytes().startswith(HEADER.encode()):
+        raise InputError(f"{path} exists, and `tune` didn't write it. Choose another with -o.")
+    settings = _settings(config, overrides, base, sweep, trials)
+    with atomic_output(path) as scratch:
+        # The test rows are never read.
+        study = Study("tune", load_config(config, [*overrides, "data.test=null"]), restart)
+        planned = [
+            study.trial(
+                f"trial {number}",
+                load_config(config, [*overrides, *setting.overrides, "data.test=null"]),
+                is_spared=number == 0,
+            )
+            for number, setting in enumerate(settings)
+        ]
+        from crossfuse.pipeline.studies.engine import run_trials
+
+        with study.tracked():
+            run_trials(study, planned, parallel, minutes)
+            tried, metric = _tried(settings, planned), f"valid_{study.data.monitor}"
+            best = _best(tried, study.data.monitor)
+            chosen = load_config(config, [*overrides, *Setting(best.settings).overrides])
+            tree = chosen.model_dump(mode="json", exclude_unset=True)
+            text = yaml.safe_dump(
+                tree, sort_keys=False, allow_unicode=True, default_flow_style=None
+            )
+            scratch.write_text(f"{HEADER}: {metric} {best.score:.6g}\n{text}", encoding="utf-8")
+            result = TuneResult(study.run.run_id, str(path), metric, best, tried)
+            study.put("best.yaml", scratch.read_bytes())
+            study.put("trials.json", json.dumps(asdict(result), indent=1).encode())
+    return result
+
+
+def _settings(
+    path: str | Path, overrides: Sequence[str], base: Config, sweep: Sequence[str], count: int
+) -> list[Setting]:
+    held = {override.partition("=")[0] for override in overrides}
+    own = {key: values for key, values in default_space(base).items() if key not in held}
+    space, settings = parse_sweeps(sweep) or own, {"": Setting({})}
+    if "data.train" in space:
+        raise InputError("data.train can't be tuned. `crossfuse compare` can sweep it.")
+    # A small space runs out of different draws.
+    for setting in islice(draws(space, base.train.seed), 20 * count):
+        if len(settings) == count:
+            break
+        try:
+            load_config(path, [*overrides, *setting.overrides])
+        except InputError:
+            # One of our own values may not suit a key that the user fixed.
+            if sweep:
+                raise
+            continue
+        settings.setdefault(" ".join(setting.overrides), setting)
+    return list(settings.values())
+
+
+def _tried(settings: Sequence[Setting], trials: Sequence[Trial]) -> list[Tried]:
+    return [
+        Tried(
+            setting.values,
+            ending.status,
+            ending.metrics.get(f"valid_{trial.data.monitor}"),
+            ending.reason,
+            ending.run_id,
+        )
+        for setting, trial in zip(settings, trials, strict=True)
+        if (ending := trial.ending)
+    ]
+
+
+def _best(tried: Sequence[Tried], monitor: str) -> Tried:
+    """A tie goes to the first, which is the config as it stands."""
+    finished = [trial for trial in tried if trial.status == "finished"]
+    if not finished:
+        raise RunError(f"No trial finished. {tried[0].reason}")
+    if tried[0].status != "finished":
+        log.warning("The config as it stands failed, so the best trial was not compared with it.")
+    sign = 1 if monitor in LOWER_IS_BETTER else -1
+    return min(finished, key=lambda trial: sign * (trial.score or 0))

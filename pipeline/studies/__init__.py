@@ -1,0 +1,1 @@
+"""Many runs on one split: what `compare` and `tune` share."""

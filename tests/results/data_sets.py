@@ -1,0 +1,139 @@
+"""The public data sets as three splits and a config, and scikit-learn's baselines on them."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.preprocessing import OneHotEncoder, TargetEncoder
+
+import crossfuse
+from crossfuse.pipeline.metrics import Scores
+from crossfuse.pipeline.paired import labelled_rows
+from crossfuse.pipeline.studies.statistics import estimates, over_seeds
+
+SPLITS = {"train": range(8), "valid": [8], "test": [9]}
+
+
+@dataclass(frozen=True)
+class Source:
+    title: str
+    label: str
+    options: dict = field(default_factory=dict)
+
+
+SOURCES = {
+    "adult": Source("Adult", "income"),
+    "credit": Source("Credit default", "default_payment_next_month", {"ignore": ["ID"]}),
+    "criteo": Source("Criteo sample", "label"),
+    "lending": Source("Lending Club", "int_rate", {"ignore": ["sub_grade", "Class"]}),
+    "sms": Source("SMS spam", "label", {"text": ["text"]}),
+    "hotels": Source("Hotel reviews", "label", {"text": ["review"]}),
+}
+
+
+class DataSet:
+    """By row number modulo 10: 0 to 7 train, 8 validates and 9 tests."""
+
+    def __init__(self, name, path, folder):
+        self.name, self.source, self.folder = name, SOURCES[name], Path(folder, name)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        rows, self.config, self.frames = pq.read_table(path), self.folder / "config.yaml", {}
+        for split, places in SPLITS.items():
+            own = rows.filter(np.isin(np.arange(len(rows)) % 10, places))
+            pq.write_table(own, self.folder / split)
+            self.frames[split] = own.to_pandas()
+        self.found = crossfuse.init(
+            self.folder / "train", self.source.label, self.config, force=True, **self.source.options
+        )
+        self.overrides = [f"data.{split}={self.folder / split}" for split in ("valid", "test")]
+
+    def baselines(self, seeds):
+        """Measures by name. Each picks its penalty, or its number of trees, on validation."""
+        columns = list(self.found.features)
+        if "text" in self.found.features.values():
+            words = TfidfVectorizer(
+                analyzer="char", ngram_range=(1, 3), min_df=2, sublinear_tf=True
+            )
+            texts = {split: frame[columns[0]].fillna("") for split, frame in self.frames.items()}
+            words.fit(texts["train"])
+            x = {split: words.transform(text) for split, text in texts.items()}
+            return {"TF-IDF and logistic regression": self._linear(x, [1, 10, 100, 1000])}
+        linear = "ridge regression" if self.found.positive is None else "logistic regression"
+        return {
+            linear: self._linear(self._one_hot(), [0.01, 0.03, 0.1, 0.3, 1, 3]),
+            "boosted trees": self._measured({seed: self._trees(seed) for seed in range(seeds)}),
+        }
+
+    def _rows(self, split):
+        labels, positive = self.frames[split][self.source.label], self.found.positive
+        labels = labels if positive is None else labels.astype(str) == positive
+        return labelled_rows(positive is None, labels.to_numpy(), np.ones(len(labels)))
+
+    def _one_hot(self):
+        """Numbers fall into 32 quantile bins."""
+        frames = {s: frame[list(self.found.features)].copy() for s, frame in self.frames.items()}
+        for column in (c for c, kind in self.found.features.items() if kind == "number"):
+            edges = np.unique(frames["train"][column].astype(float).quantile(np.arange(1, 32) / 32))
+            for frame in frames.values():
+                frame[column] = np.searchsorted(edges, frame[column].fillna(-np.inf), "right")
+        encoder = OneHotEncoder(handle_unknown="ignore").fit(frames["train"].map(str))
+        return {split: encoder.transform(frame.map(str)) for split, frame in frames.items()}
+
+    def _linear(self, x, strengths):
+        def outputs(c):
+            is_amount = self.found.positive is None
+            model = Ridge(1 / c) if is_amount else LogisticRegression(C=c, max_iter=2000)
+            model.fit(x["train"], self._rows("train").labels)
+            score = model.predict if is_amount else model.decision_function
+            return {split: score(x[split]) for split in ("valid", "test")}
+
+        valid = self._rows("valid")
+        return self._measured(
+            {0: min(map(outputs, strengths), key=lambda o: valid.loss(o["valid"]).value)}
+        )
+
+    def _trees(self, seed):
+        """Ids become their cross-fitted mean label."""
+        ids = [column for column, kind in self.found.features.items() if kind == "id"]
+        is_amount, y = self.found.positive is None, self._rows("train").labels
+        encoder, x = TargetEncoder(target_type="continuous"), {}
+        for split, frame in self.frames.items():
+            texts = frame[ids].map(str)
+            means = np.empty((len(frame), 0))
+            if ids:
+                means = (
+                    encoder.fit_transform(texts, y)
+                    if split == "train"
+                    else encoder.transform(texts)
+                )
+            numbers = frame[[c for c in self.found.features if c not in ids]].astype(float)
+            x[split] = pd.DataFrame(np.hstack([means, numbers]))
+        kind = HistGradientBoostingRegressor if is_amount else HistGradientBoostingClassifier
+        trees = kind(
+            learning_rate=0.05,
+            max_iter=2000,
+            max_features=0.7,
+            early_stopping=True,
+            random_state=seed,
+        )
+        trees.fit(x["train"], y, X_val=x["valid"], y_val=self._rows("valid").labels)
+        score = trees.predict if is_amount else trees.decision_function
+        return {split: score(x[split]) for split in ("valid", "test")}
+
+    def _measured(self, by_seed):
+        found, valid = {}, self._rows("valid")
+        for seed, outputs in by_seed.items():
+            threshold, scores = 0.0, Scores()
+            if self.found.positive is not None:
+                scores.update(outputs["valid"], valid.labels, valid.weights)
+                threshold = scores.best_threshold()
+            for metric, estimate in estimates(
+                self._rows("test"), outputs["test"], threshold
+            ).items():
+                found.setdefault(metric, {})[seed] = estimate
+        return {metric: over_seeds(own) for metric, own in found.items()}

@@ -1,0 +1,107 @@
+"""Trains what the claims need. Every run is a study's, so a rerun skips those that have ended."""
+
+from dataclasses import dataclass, fields
+
+import crossfuse
+from crossfuse.models.catalog import CATALOG
+from crossfuse.models.field_axes import empty_network
+from crossfuse.models.options import SequenceOptions
+from crossfuse.pipeline.config_file import load_config
+from crossfuse.pipeline.studies.engine import run_trials
+from crossfuse.pipeline.studies.statistics import measures
+from crossfuse.pipeline.studies.study import Study
+
+TABULAR = [model for model, options in CATALOG.items() if not issubclass(options, SequenceOptions)]
+RIVALS = ["fnn", "pnn", "deepfm", "wide_deep", "dcn"]
+DEPTHS, DEPTH_WIDTH = (2, 4, 8, 16), 128
+DEEPENED = ["drim", "dcn", "pnn", "deepfm"]
+ABLATIONS = {
+    "CIN alone": "model.towers=explicit",
+    "residual units alone": "model.towers=implicit",
+    "plain units": "model.residual_unit=plain",
+}
+TEXT_MODELS = ["drim", "lr", "textcnn", "lstm"]
+
+
+@dataclass(frozen=True)
+class Found:
+    """`parameters` is None for a baseline."""
+
+    measures: dict
+    parameters: int | None = None
+
+
+def run(data, configs, seeds):
+    """`configs` has each name's file and overrides."""
+    study = Study("compare", load_config(data.config, data.overrides), restart=False)
+    trials = {
+        name: [
+            study.trial(
+                f"{name}, seed {seed}",
+                load_config(path, [*data.overrides, *own, f"train.seed={seed}"]),
+            )
+            for seed in range(seeds)
+        ]
+        for name, (path, own) in configs.items()
+    }
+    with study.tracked():
+        run_trials(study, [trial for own in trials.values() for trial in own], None)
+    for trial in (trial for own in trials.values() for trial in own):
+        if trial.ending.status != "finished":
+            raise SystemExit(f"{data.name}, {trial.title}: {trial.ending.reason}")
+    return {name: Found(measures(own), own[0].ending.parameters) for name, own in trials.items()}
+
+
+def untouched(data, models):
+    return {model: (data.config, [f"model.type={model}"]) for model in models}
+
+
+def tabular(data, seeds, trials):
+    configs = untouched(data, TABULAR)
+    for model in ["drim", *RIVALS]:
+        path = data.folder / f"{model}.yaml"
+        crossfuse.tune(
+            data.config, [*data.overrides, f"model.type={model}"], output=path, trials=trials
+        )
+        configs[f"{model}, tuned"] = path, []
+    # The DNN starts from the tuned DCN's settings, and is tuned again at that size.
+    path, start = data.folder / "dnn.yaml", data.folder / "dcn.yaml"
+    config = load_config(start)
+    held = [
+        f"model.embedding_dim={config.model.embedding_dim}",
+        f"model.hidden_layers={matching_layers(config)}",
+    ]
+    crossfuse.tune(
+        start, ["model.type=dnn", "model.cross_layers=null", *held], output=path, trials=trials
+    )
+    configs["dnn of dcn's size, tuned"] = path, []
+    configs |= {
+        f"drim, {name}": (data.config, ["model.type=drim", key]) for name, key in ABLATIONS.items()
+    }
+    return run(data, configs, seeds)
+
+
+def matching_layers(config):
+    """The DCN's hidden layers, the first widened until a DNN has at least as many parameters."""
+    shape = Study("compare", config, restart=False).data.fit().shape
+    keys = {f.name: getattr(config.model, f.name) for f in fields(CATALOG["dnn"])} | {"type": "dnn"}
+
+    def size(options):
+        return sum(parameter.numel() for parameter in empty_network(shape, options).parameters())
+
+    layers = list(config.model.hidden_layers)
+    while size(CATALOG["dnn"](**keys | {"hidden_layers": tuple(layers)})) < size(config.model):
+        layers[0] += 1
+    return layers
+
+
+def depths(data, seeds):
+    configs = {
+        f"{model} {depth}": (
+            data.config,
+            [f"model.type={model}", f"model.hidden_layers={[DEPTH_WIDTH] * depth}"],
+        )
+        for model in DEEPENED
+        for depth in DEPTHS
+    }
+    return run(data, configs, seeds)

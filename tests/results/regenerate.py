@@ -1,0 +1,142 @@
+"""Writes docs/results.md and its plots. Run it again to go on after an interruption.
+
+python tests/results/regenerate.py --adult A --credit B --criteo C --lending D --sms E --hotels F
+
+Each is one Parquet file, with the label that data_sets.py names.
+"""
+
+import argparse
+import logging
+import os
+from pathlib import Path
+
+import experiments
+from data_sets import SOURCES, DataSet
+from experiments import ABLATIONS, DEEPENED, DEPTHS, RIVALS, TEXT_MODELS, Found
+from jinja2 import Environment, StrictUndefined
+from matplotlib.figure import Figure
+
+from crossfuse.pipeline.metrics import LOWER_IS_BETTER
+from crossfuse.pipeline.studies.plot import comparison_plot
+from crossfuse.pipeline.train.cluster import ray_session
+
+HERE = Path(__file__).parent
+TABLES, TEXTS = ("adult", "credit", "criteo"), ("sms", "hotels")
+
+
+def gap(found, first, second, metric):
+    return (found[first].measures[metric] - found[second].measures[metric]).interval()
+
+
+def standing(interval, metric):
+    """1 if the whole interval of a difference favours its first term, -1 if the second, else 0."""
+    sign = (interval.low > 0) - (interval.high < 0)
+    return -sign if metric in LOWER_IS_BETTER else sign
+
+
+def claim(results, sets, first, others, metrics):
+    """That `first` beats each of the others. It is shown only if every interval says so."""
+    rows = [
+        (SOURCES[name].title, other, [(gap(results[name], first, other, m), m) for m in metrics])
+        for name in sets
+        for other in others
+    ]
+    signs = [standing(*cell) for _, _, cells in rows for cell in cells]
+    verdict = "Contradicted" if -1 in signs else "Not shown" if 0 in signs else "Shown"
+    counts = {"for": signs.count(1), "against": signs.count(-1), "open": signs.count(0)}
+    return {"first": first, "metrics": metrics, "rows": rows, "verdict": verdict, "counts": counts}
+
+
+def depth_claim(found):
+    ends = DEPTHS[-1], DEPTHS[0]
+    gaps = {m: gap(found, *(f"{m} {depth}" for depth in ends), "logloss") for m in DEEPENED}
+    worse = [model for model in gaps if standing(gaps[model], "logloss") < 0]
+    verdict = (
+        "Contradicted" if "drim" in worse else "Shown" if worse == DEEPENED[1:] else "Not shown"
+    )
+    return {"gaps": gaps, "worse": worse, "verdict": verdict}
+
+
+def save_plots(results, deep, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    names = list(results[TABLES[0]])
+    gaps = {
+        f"{SOURCES[name].title}: AUC less the trees'": [
+            gap(results[name], model, "boosted trees", "auc") for model in names
+        ]
+        for name in TABLES
+    }
+    comparison_plot(names, gaps, {}).savefig(folder / "models.png", dpi=80)
+    figure = Figure(figsize=(6, 3.5), layout="constrained")
+    axes = figure.subplots()
+    for model in DEEPENED:
+        found = [gap(deep, f"{model} {d}", f"{model} {DEPTHS[0]}", "logloss") for d in DEPTHS]
+        reaches = [interval.high - interval.value for interval in found]
+        axes.errorbar(range(len(DEPTHS)), [i.value for i in found], reaches, label=model, capsize=3)
+    axes.set_xticks(range(len(DEPTHS)), map(str, DEPTHS))
+    axes.set(xlabel="layers or residual units", ylabel=f"log loss, less that at {DEPTHS[0]}")
+    axes.legend()
+    figure.savefig(folder / "depth.png", dpi=80)
+
+
+def page(results, deep, sets, options):
+    claims = {
+        "dcn": claim(results, TABLES, "dcn, tuned", ["dnn of dcn's size, tuned"], ["logloss"]),
+        "drim": claim(
+            results, TABLES, "drim, tuned", [f"{m}, tuned" for m in RIVALS], ["auc", "logloss"]
+        ),
+        "towers": claim(
+            results, TABLES, "drim", [f"drim, {name}" for name in ABLATIONS], ["logloss"]
+        ),
+        "text": claim(results, TEXTS, "drim", TEXT_MODELS[1:], ["precision", "recall", "f1"]),
+    }
+    environment = Environment(
+        undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True
+    )
+    template = environment.from_string((HERE / "results.md.jinja").read_text())
+    return template.render(
+        results=results,
+        claims=claims,
+        depth=depth_claim(deep),
+        sets=sets,
+        tables=TABLES,
+        texts=TEXTS,
+        options=options,
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in SOURCES:
+        parser.add_argument(f"--{name}", required=True)
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--trials", type=int, default=8)
+    parser.add_argument("--work", type=Path, default=Path(".crossfuse/results"))
+    parser.add_argument("--docs", type=Path, default=HERE.parents[1] / "docs")
+    options = parser.parse_args()
+    logging.getLogger("crossfuse").addHandler(logging.StreamHandler())
+    logging.getLogger("crossfuse").setLevel(logging.INFO)
+    os.environ["CROSSFUSE_HOME"] = str(work := options.work.resolve())
+
+    sets, seeds = (
+        {name: DataSet(name, getattr(options, name), work) for name in SOURCES},
+        options.seeds,
+    )
+    with ray_session(1):
+        results = {name: experiments.tabular(sets[name], seeds, options.trials) for name in TABLES}
+        deep = experiments.depths(sets["credit"], seeds)
+        for name, models in {
+            "lending": ["lr", "dcn", "drim"],
+            **dict.fromkeys(TEXTS, TEXT_MODELS),
+        }.items():
+            results[name] = experiments.run(
+                sets[name], experiments.untouched(sets[name], models), seeds
+            )
+    for name, found in results.items():
+        found |= {title: Found(measures) for title, measures in sets[name].baselines(seeds).items()}
+    save_plots(results, deep, options.docs / "results")
+    (options.docs / "results.md").write_text(page(results, deep, sets, options))
+
+
+if __name__ == "__main__":
+    main()
