@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: setup demo test test-cluster test-replay lint
+.PHONY: setup demo test test-long test-cluster test-replay lint
 
 setup:
 	@infra/setup.sh
@@ -12,8 +12,11 @@ demo: setup
 .venv/triton: | setup
 	$(BIN)/python -m pip install -q --no-deps --target $@ triton==3.7.1
 
-test: setup .venv/triton
+test: setup
 	$(BIN)/pytest
+
+test-long: setup .venv/triton
+	$(BIN)/pytest tests/long $(ARGS)
 
 test-cluster: setup
 	infra/test-cluster.sh $(ARGS)

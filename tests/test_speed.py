@@ -2,10 +2,7 @@
 
 import gzip
 import json
-import os
-import shutil
 import traceback
-from functools import partial
 
 import numpy as np
 import pytest
@@ -104,27 +101,6 @@ def test_the_cin_in_bfloat16_is_close_over_many_tiles(depth, is_expanded, monkey
     )
     errors = [(a - b).norm() / b.norm() for a, b in zip(rounded, plain, strict=True)]
     assert 1e-4 < max(errors) < 0.02
-
-
-@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-def test_compiled_towers_train_the_same_model(config):
-    options = [*SHORT, "model.hidden_layers=[8]", "model.batch_norm=false"]
-    compiled = train(make_job(config, *options, "speed.compile=true", "speed.profile=true"))
-    (traced,) = (event for event in compiled.events if isinstance(event, Traced))
-    assert b"CompiledFunctionBackward" in gzip.decompress(traced.trace)
-    assert compiled.scores == pytest.approx(train(make_job(config, *options)).scores, abs=1e-4)
-
-
-def no_compiler(folder):
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
-    from torch._inductor import config
-
-    config.cpp.cxx = ("no-such-compiler",)
-
-
-def test_compiling_without_a_compiler_is_refused(config, tmp_path):
-    with pytest.raises(InputError, match=r"speed.compile failed.*C\+\+ compiler"):
-        train(make_job(config, *SHORT, "speed.compile=true"), set_up=partial(no_compiler, tmp_path))
 
 
 class HostReads(TorchFunctionMode):

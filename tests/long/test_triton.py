@@ -9,7 +9,7 @@ import torch
 
 INSTALLED = Path(sys.prefix, "triton")
 pytestmark = pytest.mark.skipif(
-    not (find_spec("triton") or INSTALLED.exists()), reason="`make test` installs Triton"
+    not (find_spec("triton") or INSTALLED.exists()), reason="`make test-long` installs Triton"
 )
 
 

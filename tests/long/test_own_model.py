@@ -23,7 +23,7 @@ print(mlflow.pyfunc.load_model(sys.argv[1]).predict(pd.read_parquet(sys.argv[2])
 
 
 def test_it_trains_registers_and_serves(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[1] / "docs/own-model.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/own-model.md").read_text()
     for name, code in re.findall(r"```python\n# (\S+)\n(.*?)```", page, re.DOTALL):
         (tmp_path / "code" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "code" / name).write_text(code)

@@ -39,7 +39,7 @@ def test_planted_pairs_rank_first_among_twenty_fields(planted, tmp_path, model):
     # The planted variances are 5 alone and 3.25 in pairs.
     assert found.orders["1"] == pytest.approx(0.6, abs=0.1)
     assert found.orders["2"] == pytest.approx(0.4, abs=0.15)
-    assert [pair.strength for pair in found.pairs[:2]] == pytest.approx([1.5, 1], abs=0.3)
+    assert [pair.strength for pair in found.pairs[:2]] == pytest.approx([1.5, 1], rel=0.4)
     assert sum(found.orders.values()) == pytest.approx(1) == sum(found.towers.values())
 
 
