@@ -67,7 +67,7 @@ def init(
         list[str] | None, Option(metavar="COL", help="A column of text. Repeat for more.")
     ] = None,
     task: Annotated[
-        str | None, Option(help="classification or regression. Default: by the label.")
+        list[str] | None, Option(help="classification or regression, for each label in turn.")
     ] = None,
     positive: Annotated[
         str | None, Option(metavar="CLASS", help="Default: 1, true or yes, else the rarer class.")

@@ -38,7 +38,7 @@ def init(
     *,
     ignore: Sequence[str] = (),
     text: Sequence[str] = (),
-    task: Task | None = None,
+    task: Task | Sequence[Task] | None = None,
     positive: str | None = None,
     weight: str | None = None,
     time: str | None = None,
@@ -47,7 +47,7 @@ def init(
 ) -> InitResult:
     """Profiles a sample of a Parquet data set, and writes a config that is ready to train.
 
-    `label` may list several, or none if a preset names it.
+    `label` may list several, or none if a preset names it. `task` may then list theirs in order.
     """
     preset = combined(presets)
     labels = [label] if isinstance(label, str) else [*label] or [*filter(None, [preset.label])]
@@ -60,13 +60,18 @@ def init(
             )
     if preset.splits_by_day and time:
         raise InputError("The preset `days` makes the split, so --time has no effect. Remove it.")
-    if task not in (None, *get_args(Task)) or (task == "regression" and positive is not None):
-        raise InputError("--task is classification or regression, which takes no --positive.")
+    tasks: list[Task | None] = [task] if isinstance(task, str) else [*(task or ())]
+    if not set(tasks) <= set(get_args(Task)) or len(tasks) > len(labels):
+        raise InputError("--task is classification or regression, once at most for each label.")
+    tasks += [None] * (len(labels) - len(tasks))
+    if tasks[0] == "regression" and positive is not None:
+        raise InputError("--positive has no effect in a regression. Remove it.")
     dataset = open_dataset(data)
     dataset.refuse_as_output(output)
     splits = day_splits(dataset) if preset.splits_by_day else {}
     dataset = open_dataset(splits["train"]) if splits else dataset
-    target = find_target(dataset, labels[0], positive, weight, task, labels[1:])
+    others = [find_target(dataset, c, task=t) for c, t in zip(labels[1:], tasks[1:], strict=True)]
+    target = find_target(dataset, labels[0], positive, weight, tasks[0], others)
     if weight is not None or any(each.is_regression for each in target.each):
         # Reading them refuses the weights and amounts that training would.
         count_split(dataset, target)
@@ -118,7 +123,9 @@ def _data_lines(
         other = _scalar(target.negative)
         lines.append(f"  positive: {_scalar(target.positive)}  # the other class is {other}")
     lines += ["  other_labels:"] if target.others else []
-    lines += [f"    - {_scalar(each.label)}  # {each.task}" for each in target.others]
+    for each in target.others:
+        task = f"positive: {_scalar(each.positive)}" if each.positive else "task: regression"
+        lines.append(f"    - {{label: {_scalar(each.label)}, {task}}}")
     lines += [f"  weight: {_scalar(target.weight)}"] if target.weight else []
     return lines + ([f"  time: {_scalar(time)}"] if time else [])
 

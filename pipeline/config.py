@@ -23,7 +23,7 @@ from pydantic import (
 from crossfuse.models.catalog import CATALOG, own_options, own_package, package_path
 from crossfuse.models.dcn import DCNOptions
 from crossfuse.models.options import ModelOptions, SequenceOptions
-from crossfuse.pipeline.config_nightly import ChecksConfig, Columns, GateConfig, NightlyConfig
+from crossfuse.pipeline.config_nightly import ChecksConfig, GateConfig, NightlyConfig, one_or_more
 from crossfuse.pipeline.config_section import Section
 from crossfuse.pipeline.errors import did_you_mean
 from crossfuse.pipeline.storage import absolute, is_remote
@@ -36,12 +36,26 @@ Locations = Annotated[
 ]
 
 
+class OtherLabel(Section):
+    label: str
+    task: Literal["classification", "regression"] | None = None
+    positive: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        return {"label": value} if isinstance(value, str) else value
+
+    def idle_keys(self) -> dict[str, str]:
+        return {"positive": "in a regression"} if self.task == "regression" else {}
+
+
 class DataConfig(Section):
     train: Locations
     valid: Locations | None = None
     test: Locations | None = None
     label: str
-    other_labels: Columns = []  # noqa: RUF012
+    other_labels: Annotated[list[OtherLabel], one_or_more] = []  # noqa: RUF012
     task: Literal["classification", "regression"] | None = None
     positive: str | None = None
     weight: str | None = None
@@ -51,6 +65,10 @@ class DataConfig(Section):
     fit_rows: PositiveInt = 20_000_000
     shuffle_rows: NonNegativeInt = 524_288
     lanes: int = Field(16, ge=1, le=4096)
+
+    @property
+    def labels(self) -> list[str]:
+        return [self.label, *(other.label for other in self.other_labels)]
 
     def idle_keys(self) -> dict[str, str]:
         idle = dict.fromkeys(["valid_share", "time"] if self.valid else [], "with data.valid")
@@ -297,7 +315,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _label_is_no_input(self) -> Self:
-        labels = [self.data.label, *self.data.other_labels]
+        labels = self.data.labels
         for label in labels:
             if label in (self.features or {}):
                 raise ValueError(

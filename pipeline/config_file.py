@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 
 from crossfuse.models.catalog import CATALOG
 from crossfuse.models.dcn import DCNOptions
-from crossfuse.pipeline.config import Config, FeatureConfig, model_options_class
+from crossfuse.pipeline.config import Config, FeatureConfig, OtherLabel, model_options_class
 from crossfuse.pipeline.config_section import Section
 from crossfuse.pipeline.errors import InputError, did_you_mean
 
@@ -177,6 +177,7 @@ def _unknown_key(key: str, problem: ErrorDetails) -> str:
     }
     sections[""] = Config.model_fields
     sections["model"] = sorted({name for keys in model_keys.values() for name in keys})
+    sections |= {parent: OtherLabel.model_fields} if "other_labels" in parent else {}
     siblings = FeatureConfig.model_fields if problem["loc"][0] == "features" else sections[parent]
     for section, keys in sections.items():
         if section and section != parent and name in keys:

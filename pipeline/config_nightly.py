@@ -20,8 +20,8 @@ from crossfuse.pipeline.config_section import Section
 from crossfuse.pipeline.errors import did_you_mean
 
 Check = Literal["schema", "rows", "label_rate", "label_signal", "nulls", "unseen", "drift"]
-_one_or_more = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-Columns = Annotated[list[str], _one_or_more]
+one_or_more = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+Columns = Annotated[list[str], one_or_more]
 Share = Annotated[float, Field(gt=0, le=1)]
 Factor = Annotated[float, Field(gt=1)]
 
@@ -70,7 +70,7 @@ class ChecksConfig(Section):
     nulls: Share = 0.3
     unseen: Share = 0.6
     drift: Share = 0.4
-    warn_only: Annotated[list[Check], _one_or_more] = []  # noqa: RUF012
+    warn_only: Annotated[list[Check], one_or_more] = []  # noqa: RUF012
     ignore: Columns = []  # noqa: RUF012
 
     @field_validator("warn_only")

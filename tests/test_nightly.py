@@ -361,6 +361,9 @@ def test_an_amount_a_second_label_and_a_text_go_through_the_nights(team):
     assert "RMSE" in of_status(crossfuse.status(team.name))
     write(3, scale=100)
     assert "'spend' has drifted" in team.night(3, *options).reason
+    rows = reviews(team.clicks(3).append_column("age", [np.arange(ROWS) % 60.0]), 3)
+    team.write(3, with_column(rows, "click", np.zeros(ROWS, int)))
+    assert "0.00% of 'click' is positive" in team.night(3, *options).reason
     write(4)
     assert team.night(4, *options, "features.price=null").nights[-1].start == "full"
 

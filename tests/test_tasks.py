@@ -75,8 +75,12 @@ def test_init_tells_an_amount_from_classes(tmp_path):
     data, path = write(tmp_path / "rows", rows), tmp_path / "c.yaml"
     made = crossfuse.init(data, ["spend", "bought"], path, text=["review"])
     config = load_config(path).data
-    assert (made.task, config.task, config.other_labels) == ("regression", "regression", ["bought"])
-    assert "bought" not in made.features
+    assert (made.task, config.task, config.labels[1:]) == ("regression", "regression", ["bought"])
+    assert "bought" not in made.features and config.other_labels[0].positive == "yes"
+    crossfuse.init(
+        data, ["click", "stars"], path, task=["classification", "regression"], force=True
+    )
+    assert make_job(path).train.target.others[0].is_regression
     with pytest.raises(crossfuse.InputError, match="--task regression"):
         crossfuse.init(data, "stars", path, force=True)
     assert crossfuse.init(data, "stars", path, task="regression", force=True).positive is None

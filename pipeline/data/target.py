@@ -20,7 +20,7 @@ from crossfuse.pipeline.data.schema import Role, check_columns, column_families,
 from crossfuse.pipeline.errors import InputError
 
 _SYNONYMS = {"true": "1", "yes": "1", "1.0": "1", "false": "0", "no": "0", "0.0": "0"}
-_AS_AMOUNT = "For an amount, use `init --task regression` or data.task=regression."
+_AS_AMOUNT = "For an amount, set its task: `init --task regression`, or data.task."
 SAMPLE_ROWS, MOST_CLASS_NUMBERS, MAX_AMOUNT = 100_000, 10, 1e30
 
 Task = Literal["classification", "regression"]
@@ -104,11 +104,11 @@ def find_target(
     positive: str | None = None,
     weight: str | None = None,
     task: Task | None = None,
-    others: Sequence[str] = (),
+    others: Sequence[Target] = (),
 ) -> Target:
     """Without a `task` or a `positive` class, a label of many different numbers is an amount."""
     check_columns(dataset, Target(label, "", "", weight).roles)
-    rest = tuple(find_target(dataset, other) for other in others)
+    rest = tuple(others)
     if task == "regression" or (task is None and positive is None and _is_amount(dataset, label)):
         check_columns(dataset, {label: "amount"})
         return Target(label, None, None, weight, rest)

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from datetime import date
 from functools import cached_property
 
+from crossfuse.models.field_axes import empty_network
 from crossfuse.pipeline.config import Config
 from crossfuse.pipeline.data.dataset import Dataset
 from crossfuse.pipeline.data.fields import model_fields
@@ -190,6 +191,13 @@ def obstacle_to_warm_start(champion: Champion, config: Config) -> str | None:
     changed = [key for key in now if before.get(key) != now[key] and key != "dropout"]
     if changed:
         return f"model.{changed[0]} has changed"
+    networks = (
+        champion.predictor.network,
+        empty_network(champion.predictor.network.shape, config.model),
+    )
+    old, new = ({name: w.shape for name, w in each.state_dict().items()} for each in networks)
+    if old != new:
+        return "the model's code has changed"
     if not config.model.can_change_fields() and not has_same_fields(
         champion.predictor.encoders, model_fields(config)[0]
     ):

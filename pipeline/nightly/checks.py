@@ -55,7 +55,13 @@ def check_day(
     if not recent:
         return list(_copies(day, recent)), []
     findings = [*_schema(day, recent, features), *_copies(day, recent)]
-    findings += _counts(day, recent, config)
+    findings += _rows(day, recent, config)
+    findings += _label_rate(day, recent, config)
+    for label in day.other_positives:
+        own, *others = (
+            replace(s, label=label, positives=s.other_positives[label]) for s in (day, *recent)
+        )
+        findings += _label_rate(own, others, config)
     shifts = []
     for column, values in day.features.items():
         if usual := [other.features[column] for other in recent if column in other.features]:
@@ -104,13 +110,15 @@ def _copies(day: Summary, recent: Sequence[Summary]) -> Iterator[Finding]:
         yield Finding("rows", None, "stop" if rows >= COPIED_SHARE * day.rows else "warning", text)
 
 
-def _counts(day: Summary, recent: Sequence[Summary], config: ChecksConfig) -> Iterator[Finding]:
+def _rows(day: Summary, recent: Sequence[Summary], config: ChecksConfig) -> Iterator[Finding]:
     like = min(recent, key=lambda other: abs(math.log(day.rows / other.rows)))
     if abs(day.rows - like.rows) > CHANCE * math.sqrt(day.rows + like.rows):
         text = f"The day has {day.rows:,} rows, against {like.rows:,} on {like.date}."
         size, limit = abs(math.log(day.rows / like.rows)), math.log(config.rows)
         yield from _graded("rows", None, size, limit, text, may_stop=day.rows < like.rows)
 
+
+def _label_rate(day: Summary, recent: Sequence[Summary], config: ChecksConfig) -> Iterator[Finding]:
     def log_odds(summary: Summary) -> float:
         return math.log((summary.positives + 0.5) / (summary.rows - summary.positives + 0.5))
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 
-from crossfuse.pipeline.config import Config
+from crossfuse.pipeline.config import Config, DataConfig, OtherLabel
 from crossfuse.pipeline.data.dataset import open_dataset
 from crossfuse.pipeline.data.fields import model_fields
 from crossfuse.pipeline.data.target import Target
@@ -46,7 +46,7 @@ def check_column_names(config: Config, ready: Mapping[date, Day], night: date) -
     keys = dict.fromkeys(config.features or {}, "features")
     keys |= dict.fromkeys(config.gate.slices, "gate.slices")
     others = {config.gate.group: "gate.group", config.data.time: "data.time"}
-    keys |= dict.fromkeys(config.data.other_labels, "data.other_labels")
+    keys |= dict.fromkeys(config.data.labels[1:], "data.other_labels")
     others |= {config.data.weight: "data.weight", config.data.label: "data.label"}
     keys |= {column: key for column, key in others.items() if column}
     seen: set[str] = set()
@@ -81,12 +81,12 @@ def _find_target(
     data = config.data
     if champion is not None:
         target = champion.predictor.target
-        labels = [each.label for each in target.each]
-        is_other = labels != [data.label, *data.other_labels] or data.task not in (
-            None,
-            target.task,
-        )
-        if is_other or (data.positive and not target.is_positive(data.positive)):
+        wanted: list[DataConfig | OtherLabel] = [data, *data.other_labels]
+        if [each.label for each in target.each] != data.labels or any(
+            own.task not in (None, each.task)
+            or (own.positive and not each.is_positive(own.positive))
+            for each, own in zip(target.each, wanted, strict=True)
+        ):
             scored = (
                 f"{t.label!r}" + f" = {t.positive!r}" * (not t.is_regression) for t in target.each
             )

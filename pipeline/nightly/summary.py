@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from crossfuse.pipeline.config import FeatureConfig
 from crossfuse.pipeline.data.dataset import Dataset
+from crossfuse.pipeline.data.derived import TEXT_ROWS
 from crossfuse.pipeline.data.encoders import list_items
 from crossfuse.pipeline.data.ids import distinct_ids, id_keys
 from crossfuse.pipeline.data.numbers import as_floats
@@ -20,7 +21,7 @@ from crossfuse.pipeline.data.split import count_split
 from crossfuse.pipeline.data.target import Target
 from crossfuse.pipeline.data.text import Texts
 
-SAMPLE_ROWS = 100_000
+SAMPLE_ROWS, WATCHED_WORDS = 100_000, 32
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Summary:
     columns: frozenset[str]
     features: dict[str, Values]
     files: tuple[DataFile, ...]
+    other_positives: dict[str, int]
 
 
 def summarise(
@@ -59,9 +61,8 @@ def summarise(
     kinds = {column: f.kind for column, f in features.items() if column in dataset.columns}
     check_columns(dataset, target.roles | kinds)
     split = count_split(dataset, target)
-    # An amount is watched as a feature is, and so is a further class.
-    for each in target.each[not target.is_regression :]:
-        kinds[each.label] = "number" if each.is_regression else "id"
+    # An amount is watched as a feature is.
+    kinds |= {each.label: "number" for each in target.each if each.is_regression}
     stored = [column for column in kinds if column in dataset.files[0].schema.names]
     pieces: dict[str, list[np.ndarray]] = defaultdict(list)
     nulls, rows = dict.fromkeys(stored, 0), 0
@@ -84,7 +85,12 @@ def summarise(
     # With the labels, since correcting some can leave a footer as it was.
     fingerprint = f"{dataset.fingerprint}{split.labels_crc32:08x}"
     counts, columns = (split.rows, split.positives), frozenset(dataset.columns)
-    return Summary(day, target.label, fingerprint, *counts, columns, values, dataset.files)
+    others = {
+        other.label: count_split(dataset, other).positives
+        for other in target.others
+        if not other.is_regression
+    }
+    return Summary(day, target.label, fingerprint, *counts, columns, values, dataset.files, others)
 
 
 def read_whole(dataset: Dataset, features: Mapping[str, FeatureConfig]) -> None:
@@ -103,8 +109,10 @@ def _present(column: str, values: pa.Array, kind: str) -> tuple[np.ndarray, int]
         numbers = as_floats(column, values)
         return numbers[~np.isnan(numbers)], int(np.isnan(numbers).sum())
     if kind == "text":
-        # Most texts are new each day, so their words are what is compared.
-        values, kind = Texts(column, values).words(), "ids"
+        # Most texts are new each day, so their first words are what is compared.
+        pieces = (values[start : start + TEXT_ROWS] for start in range(0, len(values), TEXT_ROWS))
+        values = pa.concat_arrays([Texts(column, piece).tokens(WATCHED_WORDS) for piece in pieces])
+        kind = "ids"
     items, lengths = list_items(values) if kind == "ids" else (values, None)
     ids, places = distinct_ids(column, items)
     is_valid = ids.is_valid().to_numpy(zero_copy_only=False)[places]

@@ -1,14 +1,18 @@
 """All of a stored model but its weights. docs/architecture.md gives the format."""
 
 import json
+import sys
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields, replace
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 from pydantic import TypeAdapter, ValidationError
 
+from crossfuse.models.catalog import own_package
 from crossfuse.models.options import ModelOptions, RowShape
 from crossfuse.pipeline.config import ModelConfig, model_keys
 from crossfuse.pipeline.data.derived import Derived
@@ -80,7 +84,8 @@ class Blueprint:
         }
 
     @classmethod
-    def read(cls, folder: Folder) -> "Blueprint":
+    def read(cls, folder: Folder, code: Path | None = None) -> "Blueprint":
+        """`code` is the package that a registered model carries."""
         manifest = json.loads(folder.read(MANIFEST))
         if manifest["format"] != FORMAT:
             raise InputError(
@@ -97,7 +102,7 @@ class Blueprint:
                 entry["owner"] = encoders[entry["owner"]]
             encoders[entry["column"]] = _ENCODER_TYPES[entry.pop("type")](**entry)
         try:
-            options = TypeAdapter(ModelConfig).validate_python(manifest["model"])
+            options = _options(manifest["model"], code)
         except ValidationError as error:
             cause = error.errors()[0]["msg"].removeprefix("Value error, ")
             raise InputError(f"The model in {folder} can't be built: {cause}.") from None
@@ -107,6 +112,18 @@ class Blueprint:
             TypeAdapter(Target).validate_python(manifest["target"]),
             tuple(manifest["widths"]),
         )
+
+
+def _options(keys: dict[str, Any], code: Path | None) -> ModelOptions:
+    """A user's own towers come from the model's copy, since the installed ones may have changed."""
+    if code is None or not own_package(keys["type"]):
+        return TypeAdapter(ModelConfig).validate_python(keys)
+    sys.path.append(str(code.parent))
+    try:
+        carried = import_module(f"{code.name}.pipeline.config")
+        return TypeAdapter(carried.ModelConfig).validate_python(keys)
+    finally:
+        sys.path.remove(str(code.parent))
 
 
 def lookup_widths(options: ModelOptions, shape: RowShape, rows: Iterable[int]) -> tuple[int, ...]:

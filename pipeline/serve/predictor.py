@@ -32,7 +32,8 @@ BATCH_ROWS = 4096
 class Predictor:
     def __init__(self, path: Path) -> None:
         try:
-            blueprint = Blueprint.read(Folder(str(path.absolute())))
+            code = next(path.absolute().parent.parent.glob("code/crossfuse_*"), None)
+            blueprint = Blueprint.read(Folder(str(path.absolute())), code)
             towers, blocks = safetensors.torch.load_file(path / TOWERS_FILE), map_blocks(path)
         except InputError:
             raise

@@ -18,6 +18,7 @@ from ray.tune.search import Searcher
 from crossfuse.pipeline.credentials import for_workers
 from crossfuse.pipeline.errors import RunError
 from crossfuse.pipeline.memory import host_memory
+from crossfuse.pipeline.storage import Folder
 from crossfuse.pipeline.studies.study import Study, Trial
 from crossfuse.pipeline.studies.trainable import attempt
 from crossfuse.pipeline.studies.trial_run import TrialRun
@@ -50,7 +51,8 @@ def run_trials(
     study: Study, trials: Sequence[Trial], parallel: int | None, minutes: float | None = None
 ) -> None:
     """Gives each trial its ending, except those that had not begun after `minutes`."""
-    waiting = list({str(t.folder): t for t in reversed(trials) if t.ending is None}.values())[::-1]
+    first: dict[Folder, Trial] = {}
+    waiting = [t for t in trials if t.ending is None and first.setdefault(t.folder, t) is t]
     for trial in waiting:
         check_local_machine(trial.data.config)
     if done := sum(trial.ending is not None for trial in trials):
@@ -64,9 +66,8 @@ def run_trials(
             _tune(
                 study, waiting, *_places(wanted_workers(cluster), parallel, len(waiting)), minutes
             )
-    endings = {str(trial.folder): trial.ending for trial in waiting}
     for trial in trials:
-        trial.ending = trial.ending or endings[str(trial.folder)]
+        trial.ending = trial.ending or first[trial.folder].ending
 
 
 def _places(workers: Workers, parallel: int | None, trials: int) -> tuple[Workers, int]:

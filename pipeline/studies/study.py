@@ -121,10 +121,11 @@ class Study:
         data = self._check(config)
         devices = config.cluster.model_dump(include={"workers", "device"})
         inputs = [shaping_keys(data.config), data.fingerprints, devices, crossfuse.__version__]
-        folder, ending = self.folder / f"{self._identity.token}-{_digest(inputs)}", None
-        with suppress(DamagedError):
-            ending = read_sealed(folder, ENDING_FILE, Ending)
-        return Trial(title, data, folder, is_spared, ending)
+        folder = self.folder / f"{self._identity.token}-{_digest(inputs)}"
+        if is_spared and (ending := _ending(folder)) and ending.status == "stopped":
+            # An earlier search gave up on these settings, and now they are the ones to beat.
+            folder = Folder(f"{folder}-whole")
+        return Trial(title, data, folder, is_spared, _ending(folder))
 
     def start(self, trial: Trial, workers: int) -> tuple[StoredRun, Job]:
         """A trial never shrinks: the trials' samples of held-out rows must line up."""
@@ -156,6 +157,12 @@ class Study:
             check_splits(data.splits, config)
         model_fields(config)
         return replace(data, config=config)
+
+
+def _ending(folder: Folder) -> Ending | None:
+    with suppress(DamagedError):
+        return read_sealed(folder, ENDING_FILE, Ending)
+    return None
 
 
 def _digest(values: Any) -> str:

@@ -33,10 +33,12 @@ def attempt(config: dict[str, Any], workers: Workers, variables: dict[str, str])
     def report(event: Event | Failed) -> None:
         unsent.append(event)
         standing = {}
-        if isinstance(event, EpochEnded) and event.step > job.pretraining_steps:
-            watched = event.valid[job.monitor] or 0.0
-            losses.append(watched if job.monitor in LOWER_IS_BETTER else -watched)
-            standing = {"epoch": event.epoch, "loss": min(losses)}
+        for past in event.history if isinstance(event, Started) else [event]:
+            if isinstance(past, EpochEnded) and past.is_best:
+                watched = past.valid[job.monitor] or 0.0
+                losses.append(watched if job.monitor in LOWER_IS_BETTER else -watched)
+        if isinstance(event, EpochEnded) and losses:
+            standing = {"epoch": event.epoch, "loss": losses[-1]}
         # Each report waits for the driver.
         if isinstance(event, Started | EpochEnded | Outcome | Failed):
             events = [unsent.pop(0) for _ in range(len(unsent))]

@@ -38,11 +38,12 @@ class TrialRun:
             self.fail(event.error)
             return
         self._run.log(event)
+        for past in event.history if isinstance(event, Started) else [event]:
+            if isinstance(past, EpochEnded) and past.is_best:
+                self._best = {f"valid_{name}": value for name, value in past.valid.items()}
         match event:
             case Started():
                 self._parameters = event.tower_parameters + event.table_parameters
-            case EpochEnded() if event.is_best:
-                self._best = {f"valid_{name}": value for name, value in event.valid.items()}
             case Incident():
                 log.warning(f"{self.trial.title}: {event.text}")
             case Outcome():

@@ -29,6 +29,8 @@ from crossfuse.pipeline.train.speed import agreed_precision, notices, training_f
 from crossfuse.pipeline.train.tables import describe_tables, fitted_rows
 from crossfuse.pipeline.train.traffic import Traffic
 
+# As for a factorization machine by itself: the usual penalty would hold its vectors at zero.
+PRETRAINING_PENALTY = 0.1
 _TOWER_OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adam": partial(torch.optim.Adam, fused=True),
     "adagrad": torch.optim.Adagrad,
@@ -85,9 +87,10 @@ class Learner:
         self._seed_dropout(number)
         table_rate = self._config.table_learning_rate * rate_factor
         self.tables.set_rate(table_rate)
+        is_pretraining = number <= self._pretraining_steps
         if self._pretraining_steps:
             for towers in self.network.towers:
-                towers.is_pretraining = number <= self._pretraining_steps  # type: ignore[assignment]
+                towers.is_pretraining = is_pretraining  # type: ignore[assignment]
         batch, looked_up = fed.batch, self._lookups.finish(fed)
         sums, tokens = (values.detach().requires_grad_() for values in looked_up[:2])
         outputs = self._forward(Inputs(sums, batch.bag_sizes, batch.numbers, tokens))
@@ -95,7 +98,7 @@ class Learner:
 
         # TorchRec averages gradients over the workers, and these are parts of a sum.
         (loss * (self.hardware.workers / self._batch_weight)).backward()
-        self._send_back(fed, looked_up, sums, tokens)
+        self._send_back(fed, looked_up, sums, tokens, PRETRAINING_PENALTY if is_pretraining else 1)
         finish_averaging = self.traffic.start_averaging(self._gradient)
         looked_up.update_rows()
         finish_averaging()
@@ -103,19 +106,21 @@ class Learner:
         self._update_towers(self._config.learning_rate * rate_factor)
         return torch.stack([loss.detach(), batch.weights.sum(), loss.new_full((), batch.rows)])
 
-    def _send_back(self, fed: Fed, looked_up: LookedUp, sums: Tensor, tokens: Tensor) -> None:
+    def _send_back(
+        self, fed: Fed, looked_up: LookedUp, sums: Tensor, tokens: Tensor, penalty: float
+    ) -> None:
         """The looked-up rows' gradients, with their penalty, go to the workers that own them."""
-        workers, shape = self.hardware.workers, self.network.shape
+        factor, shape = penalty * self.hardware.workers, self.network.shape
         if shape.bags:
             assert sums.grad is not None
             decays = self._penalty.decays(fed.batch)[:, : shape.bags, None]
             width = sums.shape[2] - self.network.linear_columns
-            sums.grad[..., :width].addcmul_(decays, sums.detach()[..., :width], value=workers)
+            sums.grad[..., :width].addcmul_(decays, sums.detach()[..., :width], value=factor)
             with self.traffic.timed():
                 looked_up.sums.backward(sums.grad)
         if shape.sequences:
             assert tokens.grad is not None
-            tokens.grad.addcmul_(self._penalty.token_decays(fed), tokens.detach(), value=workers)
+            tokens.grad.addcmul_(self._penalty.token_decays(fed), tokens.detach(), value=factor)
             with self.traffic.timed():
                 looked_up.tokens.backward(tokens.grad)
 

@@ -110,9 +110,8 @@ def check_data(config: Config) -> CheckedData:
 
 
 def target_in(dataset: Dataset, data: DataConfig) -> Target:
-    return find_target(
-        dataset, data.label, data.positive, data.weight, data.task, data.other_labels
-    )
+    others = [find_target(dataset, o.label, o.positive, task=o.task) for o in data.other_labels]
+    return find_target(dataset, data.label, data.positive, data.weight, data.task, others)
 
 
 def check_task(config: Config, target: Target) -> None:

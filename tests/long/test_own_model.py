@@ -37,6 +37,7 @@ def test_it_trains_registers_and_serves(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "code"), prepend=os.pathsep)
     result = crossfuse.train(config, overrides)
     assert result.metrics["test_auc"] > 0.8
+    monkeypatch.setattr("my_towers.gated.Gated.parts", None)
     crossfuse.predict(result.model_uri, test, tmp_path / "scores.parquet")
     served = subprocess.check_output(
         [sys.executable, "-c", CLIENT, result.model_uri, test], env=environment

@@ -122,6 +122,10 @@ def test_tuning_outlives_a_failure_stops_weak_trials_and_writes_the_best(shared,
     assert repeated["valid_logloss"] == pytest.approx(result.best.score, abs=1e-3)
     assert "test_auc" in repeated and "as it stands" in of_tune(result)
 
+    weak = next(rate for rate in (1e-7, 1e-8, 1e-9) if by_rate[rate].status == "stopped")
+    held = [*overrides, f"train.learning_rate={weak}"]
+    assert crossfuse.tune(shared.config, held, output=tmp_path / "weak.yaml", trials=1).best.score
+
     sweep = ["train.learning_rate=1e-7,1e-8,0.5"]
     kept = crossfuse.tune(
         shared.config, overrides, output=tmp_path / "best.yaml", sweep=sweep, minutes=1e-9

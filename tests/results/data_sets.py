@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.model_selection import KFold
 from sklearn.preprocessing import OneHotEncoder, TargetEncoder
 
 import crossfuse
@@ -101,13 +102,14 @@ class DataSet:
         """Ids become their cross-fitted mean label."""
         ids = [column for column, kind in self.found.features.items() if kind == "id"]
         is_amount, y = self.found.positive is None, self._rows("train").labels
-        encoder, x = TargetEncoder(target_type="continuous"), {}
+        folds = KFold(5, shuffle=True, random_state=seed)
+        encoder, x = TargetEncoder(target_type="continuous", cv=folds), {}
         for split, frame in self.frames.items():
             texts = frame[ids].map(str)
             means = np.empty((len(frame), 0))
             if ids:
                 means = (
-                    encoder.fit_transform(texts, y)
+                    encoder.fit_transform(texts, y.astype(float))
                     if split == "train"
                     else encoder.transform(texts)
                 )

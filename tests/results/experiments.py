@@ -64,15 +64,13 @@ def tabular(data, seeds, trials):
             data.config, [*data.overrides, f"model.type={model}"], output=path, trials=trials
         )
         configs[f"{model}, tuned"] = path, []
-    # The DNN starts from the tuned DCN's settings, and is tuned again at that size.
-    path, start = data.folder / "dnn.yaml", data.folder / "dcn.yaml"
-    config = load_config(start)
+    path, dcn = data.folder / "dnn.yaml", load_config(data.folder / "dcn.yaml")
     held = [
-        f"model.embedding_dim={config.model.embedding_dim}",
-        f"model.hidden_layers={matching_layers(config)}",
+        f"model.embedding_dim={dcn.model.embedding_dim}",
+        f"model.hidden_layers={matching_layers(dcn)}",
     ]
     crossfuse.tune(
-        start, ["model.type=dnn", "model.cross_layers=null", *held], output=path, trials=trials
+        data.config, [*data.overrides, "model.type=dnn", *held], output=path, trials=trials
     )
     configs["dnn of dcn's size, tuned"] = path, []
     configs |= {
@@ -96,10 +94,15 @@ def matching_layers(config):
 
 
 def depths(data, seeds):
+    """Without dropout, which DRIM has once and the others after every layer."""
     configs = {
         f"{model} {depth}": (
             data.config,
-            [f"model.type={model}", f"model.hidden_layers={[DEPTH_WIDTH] * depth}"],
+            [
+                f"model.type={model}",
+                "model.dropout=0",
+                f"model.hidden_layers={[DEPTH_WIDTH] * depth}",
+            ],
         )
         for model in DEEPENED
         for depth in DEPTHS

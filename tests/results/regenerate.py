@@ -48,13 +48,18 @@ def claim(results, sets, first, others, metrics):
 
 
 def depth_claim(found):
-    ends = DEPTHS[-1], DEPTHS[0]
-    gaps = {m: gap(found, *(f"{m} {depth}" for depth in ends), "logloss") for m in DEEPENED}
-    worse = [model for model in gaps if standing(gaps[model], "logloss") < 0]
-    verdict = (
-        "Contradicted" if "drim" in worse else "Shown" if worse == DEEPENED[1:] else "Not shown"
-    )
-    return {"gaps": gaps, "worse": worse, "verdict": verdict}
+    """It is shown if DRIM is not clearly worse for its depth, and each other loses clearly more."""
+    losses = {
+        model: found[f"{model} {DEPTHS[-1]}"].measures["logloss"]
+        - found[f"{model} {DEPTHS[0]}"].measures["logloss"]
+        for model in DEEPENED
+    }
+    gaps = {m: (losses[m].interval(), (losses[m] - losses["drim"]).interval()) for m in DEEPENED}
+    rivals = [gaps[model] for model in DEEPENED[1:]]
+    verdict = "Shown" if all(own.low > 0 and more.low > 0 for own, more in rivals) else "Not shown"
+    if gaps["drim"][0].low > 0 or any(more.high < 0 for _, more in rivals):
+        verdict = "Contradicted"
+    return {"gaps": gaps, "verdict": verdict}
 
 
 def save_plots(results, deep, folder):
@@ -122,6 +127,7 @@ def main():
         {name: DataSet(name, getattr(options, name), work) for name in SOURCES},
         options.seeds,
     )
+    baselines = {name: data.baselines(seeds) for name, data in sets.items()}
     with ray_session(1):
         results = {name: experiments.tabular(sets[name], seeds, options.trials) for name in TABLES}
         deep = experiments.depths(sets["credit"], seeds)
@@ -133,7 +139,7 @@ def main():
                 sets[name], experiments.untouched(sets[name], models), seeds
             )
     for name, found in results.items():
-        found |= {title: Found(measures) for title, measures in sets[name].baselines(seeds).items()}
+        found |= {title: Found(measures) for title, measures in baselines[name].items()}
     save_plots(results, deep, options.docs / "results")
     (options.docs / "results.md").write_text(page(results, deep, sets, options))
 
