@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Measurement:
-    """`spread` is the laps' range over their median. `speedup` is crossfuse's rate over this one's.
+    """`spread` is the laps' range over their median. `speedup` is the first one's rate over its.
 
     `floor_share` is the share of its time that its matrix products need at the machine's rate.
     """
@@ -33,7 +33,7 @@ class Measurement:
     work: str
     contender: str
     rows_per_second: float
-    spread: float
+    spread: float | None
     speedup: float
     peak_memory_mb: float
     floor_share: float | None
@@ -127,13 +127,17 @@ def _measured(work: str, name: str, laps: Laps, ours: Laps, flops: float) -> Mea
     rate = median(laps.rates)
     spread, speedup = (max(laps.rates) - min(laps.rates)) / rate, median(ours.rates) / rate
     floor_share = rate * laps.operations_per_row / flops or None
-    return Measurement(work, name, rate, spread, speedup, laps.peak_bytes / 1e6, floor_share)
+    return Measurement(
+        work, name, rate, spread or None, speedup, laps.peak_bytes / 1e6, floor_share
+    )
 
 
 def _device(wanted: str) -> str:
     found = ["cuda"] * torch.cuda.is_available() + ["cpu"]
     if wanted not in ("auto", *found):
-        raise InputError(f"--device is {wanted!r}, and this machine has {' and '.join(found)}.")
+        raise InputError(
+            f"--device is {wanted!r}, and this machine has {', '.join(found)} or auto."
+        )
     return found[0] if wanted == "auto" else wanted
 
 

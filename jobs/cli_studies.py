@@ -36,7 +36,7 @@ def compare(
             parallel=parallel,
             restart=restart,
         ),
-        study_summaries.of_compare,
+        lambda result: study_summaries.of_compare(result, config, overrides or ()),
         as_json,
     )
 

@@ -1,13 +1,15 @@
 """`crossfuse compare`"""
 
 import json
+import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from math import inf
 from pathlib import Path
 from statistics import mean, median
 
 from crossfuse.pipeline.config import model_keys
-from crossfuse.pipeline.config_file import load_config
+from crossfuse.pipeline.config_file import load_config, overridden_tree
 from crossfuse.pipeline.errors import InputError, RunError
 from crossfuse.pipeline.files import atomic_output, home
 from crossfuse.pipeline.metrics import LOWER_IS_BETTER, loss_name
@@ -19,11 +21,15 @@ from crossfuse.pipeline.studies.study import Study, Trial
 
 @dataclass(frozen=True)
 class Entry:
-    """One model with one value of each swept key. `differences` are its metrics less the best's."""
+    """One model with one value of each swept key. `differences` are its metrics less the best's.
+
+    `ignored_keys` are those of the config that this model lacks.
+    """
 
     name: str
     model: str
     settings: dict[str, str]
+    ignored_keys: list[str]
     metrics: dict[str, Interval]
     differences: dict[str, Interval]
     parameters: int
@@ -47,6 +53,7 @@ class CompareResult:
 class _Group:
     name: str
     settings: dict[str, str]
+    ignored_keys: list[str]
     trials: list[Trial]
 
     @property
@@ -88,7 +95,11 @@ def compare(
         if not (groups := [group for group in groups if group.finished]):
             raise RunError(f"Every run failed. {next(iter(failures.values()))}")
         entries = _entries(sorted(groups, key=_Group.validation_loss))
-        split, plot = held_out(trials[0]), home() / "compare" / f"{study.config.name}.png"
+        which = zlib.crc32(" ".join(trial.folder.name for trial in trials).encode())
+        split, plot = (
+            held_out(trials[0]),
+            home() / "compare" / f"{study.config.name}-{which:08x}.png",
+        )
         with atomic_output(plot) as scratch:
             scratch.write_bytes(_plot(entries, split))
         result = CompareResult(
@@ -108,6 +119,8 @@ def _plan(
     restart: bool,
 ) -> tuple[Study, list[_Group]]:
     space, study, groups, used = parse_sweeps(sweep), None, {}, {"model.type"}
+    section = overridden_tree(path, overrides).get("model")
+    given = {f"model.{key}" for key in section} if isinstance(section, dict) else set()
     models = models or [load_config(path, overrides).model.type]
     for model in models:
         for setting in combinations(space, len(models) * seeds):
@@ -120,7 +133,7 @@ def _plan(
             for seed in range(config.train.seed, config.train.seed + seeds):
                 seeded = {"train": config.train.model_copy(update={"seed": seed})}
                 trials.append(study.trial(f"{name}, seed {seed}", config.model_copy(update=seeded)))
-            groups[name] = _Group(name, shown, trials)
+            groups[name] = _Group(name, shown, sorted(given - own), trials)
     for key in (*space, *(override.partition("=")[0] for override in overrides)):
         if key.startswith("model.") and key not in used:
             raise InputError(f"{key} has no effect on {', '.join(models)}. Remove it.")
@@ -139,7 +152,8 @@ def _entries(groups: Sequence[_Group]) -> list[Entry]:
                 group.name,
                 group.trials[0].data.config.model.type,
                 group.settings,
-                {metric: measure.interval() for metric, measure in own.items()},
+                group.ignored_keys,
+                {m: own[m].interval().within(0, inf if m in LOWER_IS_BETTER else 1) for m in own},
                 {metric: (own[metric] - best[metric]).interval() for metric in own},
                 endings[0].parameters,
                 median(ending.rows_per_second for ending in endings),

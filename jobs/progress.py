@@ -11,7 +11,15 @@ from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
 
 from crossfuse.jobs.summaries import counted, figure
-from crossfuse.pipeline.train.events import TIME_USES, EpochEnded, Event, Outcome, Progress, Started
+from crossfuse.pipeline.train.events import (
+    TIME_USES,
+    EpochEnded,
+    Event,
+    Outcome,
+    Progress,
+    Started,
+    Traced,
+)
 from crossfuse.pipeline.train.job import Job
 
 LINE_SECONDS = 10.0
@@ -63,6 +71,8 @@ class TrainingDisplay:
                 ]
                 figures = ", ".join([f"train loss {event.train_loss:.4f}", *valid])
                 log.info(f"epoch {event.epoch}: {figures}" + " (best)" * event.is_best)
+            case Traced():
+                log.info("Traced five steps. Open the run's trace.json.gz in Perfetto.")
             case Outcome():
                 show_time(event)
 

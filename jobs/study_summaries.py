@@ -1,5 +1,6 @@
 """The results of `compare`, `tune` and `explain` as text for a person."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from crossfuse.jobs.summaries import command, figure, table
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 SHOWN = 8
 
 
-def of_compare(result: "CompareResult") -> str:
+def of_compare(result: "CompareResult", config: str, overrides: Sequence[str]) -> str:
     metrics = list(result.entries[0].metrics)[:2]
     titles = [title for name in metrics for title in (f"{result.split} {name}", "less the best's")]
     rows = [["model", "seeds", *titles, "parameters", "rows/s"]]
@@ -25,15 +26,21 @@ def of_compare(result: "CompareResult") -> str:
         sizes = f"{entry.parameters:,}", f"{entry.rows_per_second:,.0f}"
         rows.append([entry.name, str(len(entry.run_ids)), *figures, *sizes])
     best = result.entries[0]
-    settings = [f"{key}={value}" for key, value in best.settings.items()]
+    settings = [
+        *overrides,
+        f"model.type={best.model}",
+        *(f"{k}={v}" for k, v in best.settings.items()),
+    ]
+    settings += [f"{key}=null" for key in best.ignored_keys]
+    seeds = "the seeds and " * (len(best.run_ids) > 1)
     return "\n".join(
         [
             table(rows),
             "",
-            "The order is by validation. The intervals are 95%, over the seeds and the rows.",
+            f"The order is by validation. The intervals are 95%, over {seeds}the rows.",
             *(f"{title} failed: {reason}" for title, reason in result.failures.items()),
             f"Plot: {result.plot}",
-            f"Train the best: {command('train', 'CONFIG', f'model.type={best.model}', *settings)}",
+            f"Train the best: {command('train', config, *settings)}",
         ]
     )
 
@@ -46,6 +53,8 @@ def of_tune(result: "TuneResult") -> str:
         values = [trial.settings.get(key, "as it stands" * (key == keys[0])) for key in keys]
         rows.append([str(number), status, figure(trial.score), *values])
     gain = f"{figure(result.best.score)}, against {figure(result.trials[0].score)} as it stands"
+    if result.best is result.trials[0]:
+        gain = f"{figure(result.best.score)}. No trial beat the config as it stands"
     return (
         f"{table(rows)}\n\nWrote {result.config}: {result.metric} {gain}.\n"
         f"Next: {command('train', result.config)}"
@@ -70,4 +79,4 @@ def of_explain(result: "ExplainResult") -> str:
 
 
 def _interval(interval: "Interval", sign: str = "") -> str:
-    return f"{interval.value:{sign}.4f} ±{interval.high - interval.value:.4f}"
+    return f"{interval.value:{sign}.4f} ±{interval.reach:.4f}"

@@ -152,9 +152,10 @@ def of_predict(result: "PredictResult") -> str:
 
 
 def of_bench(result: "BenchResult") -> str:
-    rows = [["work", "contender", "rows/s", "spread", "speed-up", "peak memory", "floor"]]
+    rows = [["work", "contender", "rows/s", "spread", "the first is", "peak memory", "floor"]]
     for found in result.measurements:
-        speed = [f"{found.rows_per_second:,.0f}", f"{found.spread:.0%}", f"{found.speedup:.2f}×"]
+        spread = f"{found.spread:.0%}" if found.spread else ""
+        speed = [f"{found.rows_per_second:,.0f}", spread, f"{found.speedup:.2f}×"]
         floor = f"{found.floor_share:.0%}" if found.floor_share else ""
         rows.append(
             [found.work, found.contender, *speed, _size(int(found.peak_memory_mb * 1e6)), floor]

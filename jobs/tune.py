@@ -2,6 +2,7 @@
 
 import json
 import logging
+import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import islice
@@ -22,8 +23,6 @@ from crossfuse.pipeline.studies.settings import (
     parse_sweeps,
 )
 from crossfuse.pipeline.studies.study import Study, Trial
-
-HEADER = "# Written by `crossfuse tune`"
 
 log = logging.getLogger(__name__)
 
@@ -72,8 +71,12 @@ def tune(
         )
     base = load_config(config, overrides)
     path = Path(output or Path(config).with_name(f"{Path(config).stem}-tuned.yaml"))
-    if path.is_file() and not path.read_bytes().startswith(HEADER.encode()):
-        raise InputError(f"{path} exists, and `tune` didn't write it. Choose another with -o.")
+    if path.is_file():
+        header, _, body = path.read_bytes().partition(b"\n")
+        if header != _header(body):
+            raise InputError(
+                f"{path} exists, and is not as `tune` wrote it. Choose another with -o."
+            )
     settings = _settings(config, overrides, base, sweep, trials)
     with atomic_output(path) as scratch:
         # The test rows are never read.
@@ -97,11 +100,17 @@ def tune(
             text = yaml.safe_dump(
                 tree, sort_keys=False, allow_unicode=True, default_flow_style=None
             )
-            scratch.write_text(f"{HEADER}: {metric} {best.score:.6g}\n{text}", encoding="utf-8")
+            body = f"# {metric}: {best.score:.6g}\n{text}".encode()
+            scratch.write_bytes(_header(body) + b"\n" + body)
             result = TuneResult(study.run.run_id, str(path), metric, best, tried)
             study.put("best.yaml", scratch.read_bytes())
             study.put("trials.json", json.dumps(asdict(result), indent=1).encode())
     return result
+
+
+def _header(body: bytes) -> bytes:
+    """The checksum shows whether someone has edited the file."""
+    return f"# Written by `crossfuse tune` ({zlib.crc32(body):08x})".encode()
 
 
 def _settings(

@@ -55,7 +55,7 @@ def load_config(
             given = {key: value for key, value in section.items() if value is not None}
             idle = TypeAdapter(options).validate_python(given).idle_keys()
             tree["model"] = {key: value for key, value in section.items() if key not in idle}
-    return parse_config(tree, (), str(path))
+    return parse_config(tree, (), f"{path}, as overridden" if overrides else str(path))
 
 
 def overridden_tree(path: str | Path, overrides: Sequence[str]) -> dict[str, Any]:

@@ -23,6 +23,13 @@ class Interval:
     low: float
     high: float
 
+    @property
+    def reach(self) -> float:
+        return max(self.high - self.value, self.value - self.low)
+
+    def within(self, least: float, most: float) -> "Interval":
+        return Interval(self.value, max(self.low, least), min(self.high, most))
+
 
 @dataclass(frozen=True)
 class Estimate:

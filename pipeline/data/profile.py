@@ -1,5 +1,6 @@
 """Guesses each column's kind and table size from a sample."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -23,11 +24,14 @@ from crossfuse.pipeline.errors import InputError, did_you_mean
 SAMPLE_ROWS = 200_000
 MAX_VOCABULARY = 1 << 21
 MAX_HASHED = 1 << 22
+LONGEST_ID = 64
 _ID_NAME = re.compile(r"(^|[^a-zA-Z])(?i:id|uid|uuid|key|code|zip|sku)$|[a-z](Id|ID)$")
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 _DATE_TEXT = r"^\d{4}-\d\d-\d\d([T ]\d\d:.*)?$"
 _DATE_FOLDER = _DATE_TEXT + r"|^(19|20)\d\d[01]\d[0-3]\d$"
 _TIME_NOTE = "a time, which can serve only as data.time"
+
+log = logging.getLogger(__name__)
 
 Entry = dict[str, str | int]
 
@@ -130,6 +134,14 @@ class _Column:
         dates = _DATE_FOLDER if self.name in self.dataset.files[0].partitions else _DATE_TEXT
         if kind == "id" and pc.all(pc.match_substring_regex(distinct, dates)).as_py():
             return ColumnProfile(self.name, None, _TIME_NOTE)
+        if (
+            kind == "id"
+            and once > seen / 2
+            and pc.mean(pc.binary_length(distinct)).as_py() > LONGEST_ID
+        ):
+            log.warning(
+                f"{self.name!r} looks like text. To read it as that, add --text {self.name}."
+            )
         if once == len(ids) == self.dataset.rows:
             return ColumnProfile(self.name, None, "different in every row")
 

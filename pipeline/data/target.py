@@ -20,7 +20,7 @@ from crossfuse.pipeline.data.schema import Role, check_columns, column_families,
 from crossfuse.pipeline.errors import InputError
 
 _SYNONYMS = {"true": "1", "yes": "1", "1.0": "1", "false": "0", "no": "0", "0.0": "0"}
-_AS_AMOUNT = "For an amount, set its task: `init --task regression`, or data.task."
+_AS_AMOUNT = "For an amount, store it as numbers, and set data.task or `init --task regression`."
 SAMPLE_ROWS, MOST_CLASS_NUMBERS, MAX_AMOUNT = 100_000, 10, 1e30
 
 Task = Literal["classification", "regression"]

@@ -1,5 +1,6 @@
 """Runs a study's trials on Ray Tune, several at a time, in processes that are used again."""
 
+import io
 import logging
 import pickle
 import signal
@@ -7,7 +8,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from typing import Any
 
@@ -201,7 +202,12 @@ def _quietly() -> Iterator[None]:
     level = logger.level
     logger.setLevel(logging.CRITICAL)
     try:
-        with environment(_QUIET_TUNE), keeping_handler(signal.SIGUSR1), warnings.catch_warnings():
+        with (
+            environment(_QUIET_TUNE),
+            keeping_handler(signal.SIGUSR1),
+            warnings.catch_warnings(),
+            redirect_stdout(io.StringIO()),
+        ):
             warnings.filterwarnings("ignore", module="ray")
             yield
     finally:

@@ -17,15 +17,16 @@ def comparison_plot(
     figure = Figure(figsize=(2 + 2.6 * panels, 1.2 + 0.32 * len(names)), layout="constrained")
     every = figure.subplots(1, panels, sharey=True, squeeze=False)[0]
     for axes, (title, found) in zip(every, intervals.items(), strict=False):
-        reaches = [interval.high - interval.value for interval in found]
+        reaches = [[i.value - i.low for i in found], [i.high - i.value for i in found]]
         axes.errorbar([interval.value for interval in found], rows, xerr=reaches, fmt="o")
         axes.locator_params("x", nbins=4)
         axes.set_title(title, fontsize="medium")
         if min(i.low for i in found) <= 0 <= max(i.high for i in found):
             axes.axvline(0, color="grey", linestyle=":")
     for axes, (title, values) in zip(every[len(intervals) :], sizes.items(), strict=True):
-        axes.barh(rows, values, color="grey")
-        axes.ticklabel_format(axis="x", scilimits=(-3, 4))
+        bars = axes.barh(rows, values, color="lightgrey")
+        axes.bar_label(bars, [f"{value:,.0f}" for value in values], padding=3, fontsize="small")
+        axes.set(xticks=[], xlim=(0, 1.5 * max(values)))
         axes.set_title(title, fontsize="medium")
     every[0].set_yticks(rows, names, parse_math=False)
     every[0].invert_yaxis()

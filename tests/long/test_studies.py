@@ -1,6 +1,7 @@
 """`compare` and `tune`, on one shared Ray and a real MLflow store."""
 
 import logging
+import shlex
 from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
@@ -86,7 +87,9 @@ def test_an_interrupted_comparison_goes_on_and_equals_plain_runs(shared, monkeyp
     # A weight for each row of the tables, two for each scaled number, and a bias.
     assert entries["lr"].parameters == sum(shard.rows for shard in plain[0].started.plan) + 5
     assert Path(result.plot).read_bytes().startswith(b"\x89PNG")
-    assert "dcn cross_layers=1" in of_compare(result)
+    _, _, *pasted = shlex.split(of_compare(result, str(shared.config), SHORT).rpartition(": ")[2])
+    assert load_config(pasted[0], pasted[1:]).model.type == best.model
+    assert entries["lr"].ignored_keys == ["model.embedding_dim", "model.hidden_layers"]
     assert crossfuse.compare(shared.config, SHORT, **options) == result
 
 
@@ -132,6 +135,10 @@ def test_tuning_outlives_a_failure_stops_weak_trials_and_writes_the_best(shared,
     )
     assert (kept.best.settings, len(kept.trials)) == ({}, 3)
     assert load_config(kept.config) == load_config(shared.config, overrides)
+    with Path(kept.config).open("a") as edited:
+        edited.write("# mine")
+    with pytest.raises(crossfuse.InputError, match="is not as `tune` wrote it"):
+        crossfuse.tune(shared.config, overrides, output=kept.config)
 
 
 @pytest.mark.parametrize("model", CATALOG)
@@ -165,7 +172,7 @@ def test_a_sweep_s_spellings():
         ("compare", {"seeds": 10**9}, "the limit is"),
         ("tune", {"trials": 0}, "--trials"),
         ("tune", {"sweep": ["model.dropout=0.5,2"]}, "below 1"),
-        ("tune", {"output": __file__}, "didn't write it"),
+        ("tune", {"output": __file__}, "wrote it"),
     ],
 )
 def test_a_bad_study_is_refused_before_any_run(shared, command, options, message):
