@@ -27,15 +27,23 @@ from crossfuse.pipeline.train.prepare import check_data
 from crossfuse.pipeline.train.record import StoredRun
 
 aten = torch.ops.aten
-PRODUCTS = [aten.mm, aten.addmm, aten.bmm, aten.convolution, aten.convolution_backward]
+_NAMES = "mm", "addmm", "bmm", "convolution", "convolution_backward"
+PRODUCTS = {getattr(aten, name).default for name in _NAMES}
 
 
 class RoundedProducts(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-        if function in [p.default for p in PRODUCTS] and arguments[0].dtype == torch.bfloat16:
-            exact = function(*tree_map_only(torch.Tensor, torch.Tensor.float, arguments))
-            return tree_map_only(torch.Tensor, torch.Tensor.bfloat16, exact)
+        if function is aten.addmm_.default:
+            return arguments[0].copy_(self._product(aten.addmm.default, arguments))
+        if function is aten.mm.out:
+            return keywords["out"].copy_(self._product(aten.mm.default, arguments))
+        if function in PRODUCTS:
+            return self._product(function, arguments)
         return function(*arguments, **keywords or {})
+
+    def _product(self, function, arguments):
+        exact = function(*tree_map_only(torch.Tensor, torch.Tensor.float, arguments))
+        return tree_map_only(torch.Tensor, lambda t: t.to(arguments[0].dtype), exact)
 
 
 def auc_of(config, overrides, device):
@@ -52,6 +60,7 @@ def main():
     parser.add_argument("--label", required=True)
     parser.add_argument("--ignore", action="append", default=[])
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--models", nargs="+", default=["dcn", "drim"])
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -59,7 +68,7 @@ def main():
         crossfuse.init(paths["train"], options.label, config, ignore=options.ignore)
         device = join_group(Setting(scratch, 0, options.device, 1))
         shared = [f"data.{split}={paths[split]}" for split in ("valid", "test")]
-        for model in ("dcn", "drim"):
+        for model in options.models:
             aucs = {"float32": [], "bfloat16": []}
             for seed in range(options.seeds):
                 for precision, found in aucs.items():
