@@ -30,6 +30,8 @@ from crossfuse.pipeline.train import cluster
 
 ROWS = 10_000
 SMALL = ["model.hidden_layers=[32]", "train.epochs=1", "train.batch_size=256"]
+# So that a close verdict falls the same way on every processor.
+SMALL += ["train.precision=float32"]
 
 
 class Team(Days):

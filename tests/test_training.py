@@ -10,7 +10,6 @@ from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import OneHotEncoder
 from training import resharded, train
 
-from crossfuse.models.catalog import CATALOG
 from crossfuse.pipeline.errors import RunError
 from crossfuse.pipeline.serve.table import map_blocks
 from crossfuse.pipeline.train.events import EpochEnded, Progress
@@ -62,7 +61,7 @@ def test_every_row_trains_once_an_epoch_and_is_scored_once(tmp_path, model, shar
     assert trained.outcome.metrics["test_auc"] == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("model", CATALOG)
+@pytest.mark.parametrize("model", ["dcn", "drim", "xdeepfm"])
 def test_a_third_order_interaction_that_logistic_regression_cannot_learn(tmp_path, model):
     random = np.random.default_rng(0)
     ids = random.integers(6, size=(10_000, 5))

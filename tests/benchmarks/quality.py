@@ -15,7 +15,6 @@ from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.preprocessing import OneHotEncoder
 
 import crossfuse
-from crossfuse.models.catalog import CATALOG
 from crossfuse.pipeline.train.cluster import ray_session
 
 
@@ -63,7 +62,7 @@ def main():
         initialised = crossfuse.init(paths["train"], options.label, config, ignore=options.ignore)
         print(f"lr: {logistic_regression_auc(paths, options.label, initialised):.4f}")
         splits = [f"data.{split}={paths[split]}" for split in ("valid", "test")]
-        for model in CATALOG:
+        for model in ("dcn", "drim", "xdeepfm"):
             runs = [
                 crossfuse.train(config, [*splits, f"model.type={model}", f"train.seed={seed}"])
                 for seed in range(options.seeds)

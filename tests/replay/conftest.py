@@ -14,7 +14,9 @@ class Scheduler:
         self.config = config
 
     def start(self, day, *arguments, program=("crossfuse",)):
-        command = [*program, "nightly", self.config, "--date", day, *arguments, "--json"]
+        # In float32, so that a close verdict falls the same way on every processor.
+        command = [*program, "nightly", self.config, "train.precision=float32", "--date", day]
+        command += [*arguments, "--json"]
         return start(command, stdout=subprocess.PIPE)
 
     def finish(self, process):
