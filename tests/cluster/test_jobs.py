@@ -28,7 +28,7 @@ print(json.dumps(mlflow.pyfunc.load_model(sys.argv[1]).predict(pd.read_parquet(s
 def test_a_job_trains_across_both_hosts_and_a_client_outside_scores_with_it(workload, undisturbed):
     result = undisturbed.result
     assert (result["rows_trained"], result["resumed_from"]) == (EPOCHS * ROWS, [])
-    assert "drim with 2 cpu workers on 2 hosts" in undisturbed.log
+    assert "drim in float32 with 2 cpu workers on 2 hosts" in undisturbed.log
     assert re.search(r"Submitted job crossfuse-\w+", undisturbed.log)
     assert f"{MLFLOW}/#/experiments/" in undisturbed.log
 
