@@ -81,7 +81,8 @@ class DataSet:
         for column in (c for c, kind in self.found.features.items() if kind == "number"):
             edges = np.unique(frames["train"][column].astype(float).quantile(np.arange(1, 32) / 32))
             for frame in frames.values():
-                frame[column] = np.searchsorted(edges, frame[column].fillna(-np.inf), "right")
+                values = frame[column].astype(float).fillna(-np.inf)
+                frame[column] = np.searchsorted(edges, values, "right")
         encoder = OneHotEncoder(handle_unknown="ignore").fit(frames["train"].map(str))
         return {split: encoder.transform(frame.map(str)) for split, frame in frames.items()}
 
