@@ -75,13 +75,10 @@ def bench(
         raise InputError("--repeats and --batch-size must be at least 1.")
     python, checkout = _find_peers(peers, fuxictr)
     device = _device(device)
-    if "workers" in suites and device == "cuda" and torch.cuda.device_count() < 2:
+    has_two_workers = device == "cpu" or torch.cuda.device_count() > 1
+    if "workers" in suites and not has_two_workers:
         raise InputError("The workers suite needs two GPUs, or --device cpu.")
-    usual = [
-        s
-        for s in USUAL_SUITES
-        if s != "workers" or device == "cpu" or torch.cuda.device_count() > 1
-    ]
+    usual = [suite for suite in USUAL_SUITES if suite != "workers" or has_two_workers]
     precision, speed = _options(overrides, device)
     with tempfile.TemporaryDirectory(prefix="crossfuse-bench-") as folder:
         threads = torch.get_num_threads()

@@ -8,11 +8,11 @@ from math import inf
 from pathlib import Path
 from statistics import mean, median
 
-from crossfuse.pipeline.config import model_keys
 from crossfuse.pipeline.config_file import load_config, overridden_tree
+from crossfuse.pipeline.config_model import model_keys
 from crossfuse.pipeline.errors import InputError, RunError
 from crossfuse.pipeline.files import atomic_output, home
-from crossfuse.pipeline.metrics import LOWER_IS_BETTER, loss_name
+from crossfuse.pipeline.metrics import LOWER_IS_BETTER, as_loss, loss_name
 from crossfuse.pipeline.paired import Interval
 from crossfuse.pipeline.studies.settings import combinations, parse_sweeps
 from crossfuse.pipeline.studies.statistics import held_out, measures
@@ -63,7 +63,7 @@ class _Group:
     def validation_loss(self) -> float:
         monitor = self.trials[0].data.monitor
         scores = [t.ending.metrics[f"valid_{monitor}"] or 0 for t in self.finished if t.ending]
-        return mean(scores) * (1 if monitor in LOWER_IS_BETTER else -1)
+        return as_loss(monitor, mean(scores))
 
 
 def compare(
@@ -144,9 +144,10 @@ def _plan(
 
 
 def _entries(groups: Sequence[_Group]) -> list[Entry]:
-    entries, best = [], measures(groups[0].finished)
-    for group in groups:
-        own, endings = measures(group.finished), [t.ending for t in group.finished if t.ending]
+    measured = [measures(group.finished) for group in groups]
+    entries, best = [], measured[0]
+    for group, own in zip(groups, measured, strict=True):
+        endings = [trial.ending for trial in group.finished if trial.ending]
         entries.append(
             Entry(
                 group.name,

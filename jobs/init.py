@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any, get_args
 
 from crossfuse.jobs.preset import Preset, combined, day_splits
+from crossfuse.pipeline.config import Task
 from crossfuse.pipeline.data.dataset import open_dataset
 from crossfuse.pipeline.data.holdout import choose_holdout
 from crossfuse.pipeline.data.profile import ColumnProfile, profile_columns
 from crossfuse.pipeline.data.split import count_split
-from crossfuse.pipeline.data.target import Target, Task, find_target
+from crossfuse.pipeline.data.target import Target, find_target
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.files import atomic_output
 from crossfuse.pipeline.storage import absolute

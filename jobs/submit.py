@@ -98,7 +98,7 @@ def _with_config_in(folder: Path, arguments: list[str]) -> tuple[list[str], list
     config, overrides = split_overrides(positional)
     if command in ("evaluate", "doctor") or config is None:
         return arguments, [str(Path(crossfuse.__file__).parent)]
-    from crossfuse.pipeline.config import code_to_ship
+    from crossfuse.models.catalog import code_to_ship
     from crossfuse.pipeline.config_file import load_config, overridden_tree
 
     is_study = command in ("compare", "tune")

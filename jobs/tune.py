@@ -14,7 +14,7 @@ from crossfuse.pipeline.config import Config
 from crossfuse.pipeline.config_file import load_config
 from crossfuse.pipeline.errors import InputError, RunError
 from crossfuse.pipeline.files import atomic_output
-from crossfuse.pipeline.metrics import LOWER_IS_BETTER
+from crossfuse.pipeline.metrics import as_loss
 from crossfuse.pipeline.studies.settings import (
     MOST_RUNS,
     Setting,
@@ -157,5 +157,4 @@ def _best(tried: Sequence[Tried], monitor: str) -> Tried:
         raise RunError(f"No trial finished. {tried[0].reason}")
     if tried[0].status != "finished":
         log.warning("The config as it stands failed, so the best trial was not compared with it.")
-    sign = 1 if monitor in LOWER_IS_BETTER else -1
-    return min(finished, key=lambda trial: sign * (trial.score or 0))
+    return min(finished, key=lambda trial: as_loss(monitor, trial.score or 0))

@@ -1,6 +1,7 @@
 """The models, by `model.type`."""
 
 import re
+from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
 
@@ -68,3 +69,9 @@ def package_path(name: str) -> Path:
     """A package's folder, or a lone module's file."""
     module = import_module(name)
     return Path(next(iter(getattr(module, "__path__", [module.__file__]))))
+
+
+def code_to_ship(model_types: Iterable[str]) -> list[str]:
+    """What a cluster's workers need: this package, and those of the user's own models."""
+    own = sorted(set(filter(None, map(own_package, model_types))))
+    return [str(package_path(name)) for name in ("crossfuse", *own)]

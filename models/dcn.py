@@ -7,16 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from crossfuse.models.cross import CrossTower
-from crossfuse.models.layers import (
-    Towers,
-    deep_tower,
-    stacked,
-    stacked_width,
-)
-from crossfuse.models.options import (
-    DeepOptions,
-    RowShape,
-)
+from crossfuse.models.layers import Towers, deep_tower, stacked, stacked_width
+from crossfuse.models.options import DeepOptions, RowShape
 
 
 @dataclass(frozen=True)

@@ -6,17 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from crossfuse.models.layers import (
-    Towers,
-    deep_tower,
-    output_unit,
-    stacked,
-    stacked_width,
-)
-from crossfuse.models.options import (
-    DeepOptions,
-    RowShape,
-)
+from crossfuse.models.layers import Towers, deep_tower, output_unit, stacked, stacked_width
+from crossfuse.models.options import DeepOptions, RowShape
 
 
 @dataclass(frozen=True)

@@ -5,17 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from crossfuse.models.layers import (
-    Towers,
-    mlp,
-    output_unit,
-    stacked,
-    stacked_width,
-)
-from crossfuse.models.options import (
-    DeepOptions,
-    RowShape,
-)
+from crossfuse.models.layers import Towers, mlp, output_unit, stacked, stacked_width
+from crossfuse.models.options import DeepOptions, RowShape
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from crossfuse.models.layers import (
-    Towers,
-    deep_tower,
-    stacked,
-    stacked_width,
-)
-from crossfuse.models.options import (
-    DeepOptions,
-    RowShape,
-)
+from crossfuse.models.layers import Towers, deep_tower, stacked, stacked_width
+from crossfuse.models.options import DeepOptions, RowShape
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,8 @@ from typing import Literal
 from torch import Tensor, nn
 
 from crossfuse.models.cin import CIN
-from crossfuse.models.layers import (
-    Fields,
-    Towers,
-    output_unit,
-)
-from crossfuse.models.options import (
-    WITHOUT_MLP,
-    DeepOptions,
-    RowShape,
-)
+from crossfuse.models.layers import Fields, Towers, output_unit
+from crossfuse.models.options import WITHOUT_MLP, DeepOptions, RowShape
 from crossfuse.models.residual import CELLS, UnitForm, residual_stack
 
 

@@ -5,15 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from crossfuse.models.layers import (
-    Fields,
-    Towers,
-)
-from crossfuse.models.options import (
-    WITHOUT_MLP,
-    EmbeddingOptions,
-    RowShape,
-)
+from crossfuse.models.layers import Fields, Towers
+from crossfuse.models.options import WITHOUT_MLP, EmbeddingOptions, RowShape
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from crossfuse.models.layers import (
-    Towers,
-)
-from crossfuse.models.options import (
-    ModelOptions,
-    RowShape,
-)
+from crossfuse.models.layers import Towers
+from crossfuse.models.options import ModelOptions, RowShape
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from crossfuse.models.layers import (
-    Fields,
-    Towers,
-    deep_tower,
-)
-from crossfuse.models.options import (
-    DeepOptions,
-    RowShape,
-)
+from crossfuse.models.layers import Fields, Towers, deep_tower
+from crossfuse.models.options import DeepOptions, RowShape
 
 
 @dataclass(frozen=True)

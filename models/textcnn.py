@@ -5,10 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from crossfuse.models.options import (
-    RowShape,
-    SequenceOptions,
-)
+from crossfuse.models.options import RowShape, SequenceOptions
 from crossfuse.models.sequence import TextTowers, greatest
 
 

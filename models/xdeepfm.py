@@ -5,15 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from crossfuse.models.cin import CIN
-from crossfuse.models.layers import (
-    Fields,
-    Towers,
-    deep_tower,
-)
-from crossfuse.models.options import (
-    DeepOptions,
-    RowShape,
-)
+from crossfuse.models.layers import Fields, Towers, deep_tower
+from crossfuse.models.options import DeepOptions, RowShape
 
 
 @dataclass(frozen=True)

@@ -1,44 +1,36 @@
 """The config's keys, types and defaults. docs/config.md explains each."""
 
-from collections.abc import Iterable
-from dataclasses import asdict
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
-    PlainSerializer,
-    PlainValidator,
     PositiveFloat,
     PositiveInt,
-    TypeAdapter,
     ValidationInfo,
     field_validator,
     model_validator,
 )
 
-from crossfuse.models.catalog import CATALOG, own_options, own_package, package_path
 from crossfuse.models.dcn import DCNOptions
-from crossfuse.models.options import ModelOptions, SequenceOptions
-from crossfuse.pipeline.config_nightly import ChecksConfig, GateConfig, NightlyConfig, one_or_more
-from crossfuse.pipeline.config_section import Section
+from crossfuse.models.options import SequenceOptions
+from crossfuse.pipeline.config_features import FeatureConfig, Sharding
+from crossfuse.pipeline.config_model import ModelConfig, model_keys
+from crossfuse.pipeline.config_nightly import ChecksConfig, GateConfig, NightlyConfig
+from crossfuse.pipeline.config_section import Section, one_or_more
 from crossfuse.pipeline.errors import did_you_mean
 from crossfuse.pipeline.storage import absolute, is_remote
 
+Task = Literal["classification", "regression"]
 Location = Annotated[str, Field(min_length=1), AfterValidator(absolute)]
-Locations = Annotated[
-    list[Location],
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
-    Field(min_length=1),
-]
+Locations = Annotated[list[Location], one_or_more, Field(min_length=1)]
 
 
 class OtherLabel(Section):
     label: str
-    task: Literal["classification", "regression"] | None = None
+    task: Task | None = None
     positive: str | None = None
 
     @model_validator(mode="before")
@@ -56,7 +48,7 @@ class DataConfig(Section):
     test: Locations | None = None
     label: str
     other_labels: Annotated[list[OtherLabel], one_or_more] = []  # noqa: RUF012
-    task: Literal["classification", "regression"] | None = None
+    task: Task | None = None
     positive: str | None = None
     weight: str | None = None
     time: str | None = None
@@ -80,107 +72,6 @@ class DataConfig(Section):
         if isinstance(keys, dict) and isinstance(labels := keys.get("label"), list) and labels:
             return keys | {"label": labels[0], "other_labels": labels[1:]}
         return keys
-
-
-MAX_TABLE_ROWS = (1 << 31) - 1
-Sharding = Literal["auto", "table_wise", "row_wise", "column_wise", "data_parallel"]
-ENCODINGS = {
-    "id": ("vocabulary", "exact", "hash"),
-    "ids": ("vocabulary", "exact", "hash"),
-    "text": ("vocabulary", "hash"),
-    "number": ("bins", "log", "standard"),
-}
-_TABLE_KEYS = {"sharding", "gpu_cache"}
-ENCODING_KEYS = {
-    "vocabulary": {"size", "min_count", *_TABLE_KEYS},
-    "exact": {"min_count", *_TABLE_KEYS},
-    "hash": {"size", *_TABLE_KEYS},
-    "bins": {"bins", *_TABLE_KEYS},
-}
-
-
-class FeatureConfig(Section):
-    kind: Literal["id", "ids", "number", "text"]
-    encoding: Literal["vocabulary", "exact", "hash", "bins", "log", "standard"] = "vocabulary"
-    size: int = Field(1 << 20, ge=3, le=MAX_TABLE_ROWS)
-    min_count: PositiveInt = 2
-    bins: int = Field(32, ge=2, le=4096)
-    ngrams: int = Field(3, ge=1, le=6)
-    table: str | None = None
-    sharding: Sharding | None = None
-    gpu_cache: float | None = Field(None, gt=0, lt=1)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _expand(cls, value: Any) -> Any:
-        value = {"kind": value} if isinstance(value, str) else value
-        if not isinstance(value, dict):
-            return value
-        if value.get("kind") == "number":
-            return {**value, "encoding": value.get("encoding") or "bins"}
-        if value.get("encoding") == "exact" and value.get("min_count") is None:
-            return {**value, "min_count": 1}
-        return value
-
-    @model_validator(mode="after")
-    def _encoding_fits_kind(self) -> Self:
-        if self.encoding not in ENCODINGS[self.kind]:
-            choices = ", ".join(ENCODINGS[self.kind])
-            raise ValueError(f"the encoding of kind {self.kind} must be one of {choices}")
-        return self
-
-    @property
-    def field_kind(self) -> Literal["id", "ids", "number"]:
-        """A text reaches the encoders as lists of ids."""
-        return "ids" if self.kind == "text" else self.kind
-
-    def idle_keys(self) -> dict[str, str]:
-        options = {"size", "min_count", "bins", *_TABLE_KEYS}
-        foreign = {"text": ["table"], "number": ["table", "ngrams"]}.get(self.kind, ["ngrams"])
-        idle = dict.fromkeys(foreign, f"with kind {self.kind}")
-        if self.table is not None and "table" not in idle:
-            return idle | dict.fromkeys(
-                sorted({"encoding", *options}), f"in the table of {self.table!r}"
-            )
-        unused = options - ENCODING_KEYS.get(self.encoding, set())
-        return idle | dict.fromkeys(sorted(unused), f"with encoding {self.encoding}")
-
-
-def model_options_class(model_type: object) -> type[ModelOptions]:
-    if isinstance(model_type, str) and own_package(model_type):
-        return own_options(model_type)
-    if not isinstance(model_type, str) or model_type not in CATALOG:
-        hint = did_you_mean(str(model_type), CATALOG)
-        raise ValueError(f"type must be one of {', '.join(CATALOG)}, not {model_type!r}.{hint}")
-    return CATALOG[model_type]
-
-
-def code_to_ship(model_types: Iterable[str]) -> list[str]:
-    """What a cluster's workers need: this package, and those of the user's own models."""
-    own = sorted(set(filter(None, map(own_package, model_types))))
-    return [str(package_path(name)) for name in ("crossfuse", *own)]
-
-
-def model_keys(options: ModelOptions) -> dict[str, Any]:
-    """Those that have an effect."""
-    return {key: value for key, value in asdict(options).items() if key not in options.idle_keys()}
-
-
-def _parse_model(value: Any) -> ModelOptions:
-    if isinstance(value, ModelOptions):
-        return value
-    if not isinstance(value, dict):
-        raise ValueError("this is a section of keys; set model.type to choose a model")
-    value = {key: option for key, option in value.items() if option is not None}
-    options = model_options_class(value.get("type", DCNOptions.type))
-    parsed = TypeAdapter(options).validate_python(value)
-    for key, reason in parsed.idle_keys().items():
-        if key in value:
-            raise ValueError(f"{key} has no effect {reason}; remove it, or set it to null")
-    return parsed
-
-
-ModelConfig = Annotated[ModelOptions, PlainValidator(_parse_model), PlainSerializer(model_keys)]
 
 
 class TrainConfig(Section):

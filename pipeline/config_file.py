@@ -13,7 +13,9 @@ from pydantic_core import ErrorDetails
 
 from crossfuse.models.catalog import CATALOG
 from crossfuse.models.dcn import DCNOptions
-from crossfuse.pipeline.config import Config, FeatureConfig, OtherLabel, model_options_class
+from crossfuse.pipeline.config import Config, OtherLabel
+from crossfuse.pipeline.config_features import FeatureConfig
+from crossfuse.pipeline.config_model import model_options_class
 from crossfuse.pipeline.config_section import Section
 from crossfuse.pipeline.errors import InputError, did_you_mean
 

@@ -7,7 +7,6 @@ from typing import Annotated, Literal
 from zoneinfo import available_timezones
 
 from pydantic import (
-    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -16,11 +15,10 @@ from pydantic import (
     field_validator,
 )
 
-from crossfuse.pipeline.config_section import Section
+from crossfuse.pipeline.config_section import Section, one_or_more
 from crossfuse.pipeline.errors import did_you_mean
 
 Check = Literal["schema", "rows", "label_rate", "label_signal", "nulls", "unseen", "drift"]
-one_or_more = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 Columns = Annotated[list[str], one_or_more]
 Share = Annotated[float, Field(gt=0, le=1)]
 Factor = Annotated[float, Field(gt=1)]

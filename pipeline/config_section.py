@@ -1,8 +1,17 @@
 """What every section of the config has in common."""
 
+from collections.abc import Container, Mapping
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
+
+one_or_more = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+
+
+def refuse_idle_keys(reasons: Mapping[str, str], given: Container[str]) -> None:
+    for key, reason in reasons.items():
+        if key in given:
+            raise ValueError(f"{key} has no effect {reason}; remove it, or set it to null")
 
 
 class Section(BaseModel):
@@ -14,9 +23,7 @@ class Section(BaseModel):
 
     @model_validator(mode="after")
     def _refuse_idle_keys(self) -> Self:
-        for key, reason in self.idle_keys().items():
-            if key in self.model_fields_set:
-                raise ValueError(f"{key} has no effect {reason}; remove it, or set it to null")
+        refuse_idle_keys(self.idle_keys(), self.model_fields_set)
         return self
 
     @model_validator(mode="before")

@@ -145,6 +145,11 @@ def loss_name(metrics: Container[str]) -> str:
     return "rmse" if "rmse" in metrics else "logloss"
 
 
+def as_loss(metric: str, value: float) -> float:
+    """The value with the sign that makes lower better."""
+    return value if metric in LOWER_IS_BETTER else -value
+
+
 def sigmoid(logits: np.ndarray) -> NDArray[np.float64]:
     return np.exp(-np.logaddexp(0, -logits.astype(np.float64)))
 

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
-from crossfuse.pipeline.config import model_options_class
 from crossfuse.pipeline.config_file import load_config
+from crossfuse.pipeline.config_model import model_options_class
 from crossfuse.pipeline.train.prepare import check_data
 from crossfuse.pipeline.train.record import StoredRun
 

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import pytest
 
 from crossfuse.jobs.demo_clicks import drifting_clicks, write_day
-from crossfuse.pipeline.config import FeatureConfig
+from crossfuse.pipeline.config_features import FeatureConfig
 from crossfuse.pipeline.config_nightly import ChecksConfig
 from crossfuse.pipeline.data.dataset import open_dataset
 from crossfuse.pipeline.data.target import Target

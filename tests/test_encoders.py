@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from samples import click_config, clicks, make_job, write
 
-from crossfuse.pipeline.config import FeatureConfig
+from crossfuse.pipeline.config_features import FeatureConfig
 from crossfuse.pipeline.data import fitting
 from crossfuse.pipeline.data.dataset import open_dataset
 from crossfuse.pipeline.data.encoders import NULL_ROW, UNSEEN_ROW, BinsEncoder, VocabularyEncoder

@@ -82,9 +82,8 @@ def _lap(work: Work, device: str) -> tuple[float, int]:
         rows += work.run()
     if device == "cuda":
         torch.cuda.synchronize()
-    return rows / (work.clock() - start), work.peak_bytes() if work.peak_bytes else _peak_bytes(
-        device
-    )
+    rate = rows / (work.clock() - start)
+    return rate, work.peak_bytes() if work.peak_bytes else _peak_bytes(device)
 
 
 def _peak_bytes(device: str) -> int:

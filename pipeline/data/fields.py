@@ -1,7 +1,8 @@
 """What the model looks up, given the config's features and its model."""
 
 from crossfuse.models.options import SequenceOptions
-from crossfuse.pipeline.config import Config, FeatureConfig
+from crossfuse.pipeline.config import Config
+from crossfuse.pipeline.config_features import FeatureConfig
 from crossfuse.pipeline.data.derived import Derived
 from crossfuse.pipeline.errors import InputError, did_you_mean
 
@@ -27,8 +28,8 @@ def model_fields(config: Config) -> tuple[dict[str, FeatureConfig], tuple[Derive
         elif not isinstance(model, SequenceOptions):
             for size in range(1, feature.ngrams + 1):
                 made = Derived(f"{column}:{size}-grams", "characters", {column: "text"}, size)
-                add(made, texts[column])
-            add(Derived(f"{column}:words", "words", {column: "text"}), texts[column])
+                add(made, feature)
+            add(Derived(f"{column}:words", "words", {column: "text"}), feature)
     for cross in getattr(model, "crosses", ()):
         for column in cross:
             if column not in features or features[column].kind not in ("id", "number"):

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from crossfuse.pipeline.config import MAX_TABLE_ROWS, FeatureConfig
+from crossfuse.pipeline.config_features import MAX_TABLE_ROWS, FeatureConfig
 from crossfuse.pipeline.data.derived import Columns, Derived, in_pieces, sources_of, with_derived
 from crossfuse.pipeline.data.encoders import (
     NULL_ROW,

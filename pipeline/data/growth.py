@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from crossfuse.pipeline.config import MAX_TABLE_ROWS, FeatureConfig
+from crossfuse.pipeline.config_features import MAX_TABLE_ROWS, FeatureConfig
 from crossfuse.pipeline.data.derived import Derived
 from crossfuse.pipeline.data.encoders import (
     RESERVED_ROWS,

@@ -25,6 +25,12 @@ class Scorecard:
         for place, tally in enumerate(self.tallies):
             tally.update(outputs[:, place], labels[:, place], weights)
 
+    def compact(self) -> None:
+        """Sums the batches that are still pending, so that less is sent to other workers."""
+        for tally in self.tallies:
+            if isinstance(tally, Scores):
+                tally.totals()
+
     def add(self, other: "Scorecard") -> None:
         for tally, more in zip(self.tallies, other.tallies, strict=True):
             tally.absorb(more)  # type: ignore[arg-type]

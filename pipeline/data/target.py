@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from crossfuse.pipeline.config import Task
 from crossfuse.pipeline.data.dataset import Dataset
 from crossfuse.pipeline.data.ids import distinct_ids
 from crossfuse.pipeline.data.numbers import as_floats
@@ -23,7 +23,6 @@ _SYNONYMS = {"true": "1", "yes": "1", "1.0": "1", "false": "0", "no": "0", "0.0"
 _AS_AMOUNT = "For an amount, store it as numbers, and set data.task or `init --task regression`."
 SAMPLE_ROWS, MOST_CLASS_NUMBERS, MAX_AMOUNT = 100_000, 10, 1e30
 
-Task = Literal["classification", "regression"]
 
 log = logging.getLogger(__name__)
 

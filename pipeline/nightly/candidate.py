@@ -1,7 +1,5 @@
 """One candidate: the rows that it trains on and is judged on, and the model that it starts from."""
 
-import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import date
@@ -15,6 +13,7 @@ from crossfuse.pipeline.data.growth import has_same_fields
 from crossfuse.pipeline.data.holdout import ChosenRows, RowRange
 from crossfuse.pipeline.data.schema import Role, check_columns
 from crossfuse.pipeline.data.split import Split, count_split
+from crossfuse.pipeline.digest import digest
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.nightly.cut import Cut, choose_cut
 from crossfuse.pipeline.nightly.ledger import Ledger
@@ -75,7 +74,7 @@ class Candidate:
         days = {*self.days, self.gate_day, *([self._owed.day] if self._owed else [])}
         inputs = [recipe(self.settings), self.parent and self.parent.version, str(self.cut)]
         inputs += [f"{day} {self.ledger[day].stamp}" for day in sorted(days)]
-        return f"{self.night}-{_digest(inputs)}"
+        return f"{self.night}-{digest(inputs)}"
 
     @property
     def version_tags(self) -> dict[str, str]:
@@ -183,7 +182,7 @@ def recipe(config: Config) -> str:
     """A hash of the settings that decide what is learnt, and how it is judged."""
     keys = {key: value for key, value in shaping_keys(config).items() if key != "checkpoint.path"}
     warm = config.nightly.model_dump(include={"epochs", "table_rate_factor", "table_l2_factor"})
-    return _digest([keys, config.gate.model_dump(), warm])
+    return digest([keys, config.gate.model_dump(), warm])
 
 
 def obstacle_to_warm_start(champion: Champion, config: Config) -> str | None:
@@ -203,7 +202,3 @@ def obstacle_to_warm_start(champion: Champion, config: Config) -> str | None:
     ):
         return f"the features have changed, and {config.model.type} can't follow that"
     return None
-
-
-def _digest(values: object) -> str:
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:12]

@@ -4,10 +4,7 @@ import base64
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
-from importlib.resources import files
 from typing import TYPE_CHECKING
-
-from jinja2 import Environment, StrictUndefined
 
 from crossfuse.pipeline.credentials import redacted
 from crossfuse.pipeline.metrics import Scores, loss_name
@@ -15,6 +12,7 @@ from crossfuse.pipeline.nightly.candidate import Candidate
 from crossfuse.pipeline.nightly.gate import FEW_ROWS, NAMES, Verdict
 from crossfuse.pipeline.nightly.gate_rows import ScoredRows
 from crossfuse.pipeline.nightly.ledger import Checked
+from crossfuse.pipeline.pages import render
 from crossfuse.pipeline.tracking.nights import Night
 
 if TYPE_CHECKING:
@@ -33,11 +31,11 @@ class Report:
     scored: ScoredRows | None = None
 
     def html(self, earlier: Sequence[Night]) -> str:
-        environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-        template = files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
         nights = [*earlier, self.night][-TREND_NIGHTS:]
-        page = environment.from_string(template).render(
-            vars(self),
+        page = render(
+            __package__,
+            "report.html.jinja",
+            **vars(self),
             nights=nights,
             metric_names=NAMES,
             few_rows=FEW_ROWS,

@@ -8,7 +8,7 @@ from datetime import date
 import numpy as np
 import pyarrow as pa
 
-from crossfuse.pipeline.config import FeatureConfig
+from crossfuse.pipeline.config_features import FeatureConfig
 from crossfuse.pipeline.data.dataset import Dataset
 from crossfuse.pipeline.data.derived import TEXT_ROWS
 from crossfuse.pipeline.data.encoders import list_items

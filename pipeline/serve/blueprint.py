@@ -14,7 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from crossfuse.models.catalog import own_package
 from crossfuse.models.options import ModelOptions, RowShape
-from crossfuse.pipeline.config import ModelConfig, model_keys
+from crossfuse.pipeline.config_model import ModelConfig, model_keys
 from crossfuse.pipeline.data.derived import Derived
 from crossfuse.pipeline.data.encoders import (
     BinsEncoder,
@@ -120,7 +120,7 @@ def _options(keys: dict[str, Any], code: Path | None) -> ModelOptions:
         return TypeAdapter(ModelConfig).validate_python(keys)
     sys.path.append(str(code.parent))
     try:
-        carried = import_module(f"{code.name}.pipeline.config")
+        carried = import_module(f"{code.name}.pipeline.config_model")
         return TypeAdapter(carried.ModelConfig).validate_python(keys)
     finally:
         sys.path.remove(str(code.parent))

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from crossfuse.pipeline.config import Config, model_keys
+from crossfuse.pipeline.config import Config
 from crossfuse.pipeline.config_file import parse_value
+from crossfuse.pipeline.config_model import model_keys
 from crossfuse.pipeline.errors import InputError
 
 MOST_RUNS = 10_000

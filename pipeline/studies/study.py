@@ -1,19 +1,18 @@
 """A study's folder and its MLflow run. A rerun finds both, and whatever trials had ended."""
 
-import hashlib
-import json
 import logging
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import crossfuse
 from crossfuse.pipeline.config import Config
 from crossfuse.pipeline.data.encoders import Encoders
 from crossfuse.pipeline.data.fields import model_fields
+from crossfuse.pipeline.digest import digest
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.storage import Folder
 from crossfuse.pipeline.tracking import artifacts
@@ -77,7 +76,7 @@ class Study:
         self._fitted: tuple[str, Encoders] | None = None
         self.data = self._check(config)
         self.config = self.data.config
-        self.folder = runs_folder(config) / f"{kind}-{_digest(self.data.fingerprints)}"
+        self.folder = runs_folder(config) / f"{kind}-{digest(self.data.fingerprints)}"
         if restart:
             self.folder.remove()
         self._identity = _Identity(uuid.uuid4().hex[:12])
@@ -121,7 +120,7 @@ class Study:
         data = self._check(config)
         devices = config.cluster.model_dump(include={"workers", "device"})
         inputs = [shaping_keys(data.config), data.fingerprints, devices, crossfuse.__version__]
-        folder = self.folder / f"{self._identity.token}-{_digest(inputs)}"
+        folder = self.folder / f"{self._identity.token}-{digest(inputs)}"
         if is_spared and (ending := _ending(folder)) and ending.status == "stopped":
             # An earlier search gave up on these settings, and now they are the ones to beat.
             folder = Folder(f"{folder}-whole")
@@ -136,7 +135,7 @@ class Study:
         else:
             stored = StoredRun.create(data, not is_embedded(), trial.folder)
         stored.record.parent = self.run.run_id, trial.title
-        key = _digest([data.config.data.model_dump(), repr(model_fields(data.config))])
+        key = digest([data.config.data.model_dump(), repr(model_fields(data.config))])
         if self._fitted is None or self._fitted[0] != key:
             self._fitted = key, data.fit().encoders
         job = stored.make_job(replace(data, fitted=self._fitted[1]))
@@ -146,7 +145,7 @@ class Study:
 
     def _check(self, config: Config) -> CheckedData:
         """The data is read once for each `data` and `features` section."""
-        key = _digest(config.model_dump(include={"data", "features"}))
+        key = digest(config.model_dump(include={"data", "features"}))
         if key not in self._checked:
             self._checked[key] = check_data(config)
         data = self._checked[key]
@@ -163,7 +162,3 @@ def _ending(folder: Folder) -> Ending | None:
     with suppress(DamagedError):
         return read_sealed(folder, ENDING_FILE, Ending)
     return None
-
-
-def _digest(values: Any) -> str:
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:12]

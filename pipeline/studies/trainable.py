@@ -9,7 +9,7 @@ from typing import Any
 from ray import tune
 
 from crossfuse.pipeline.errors import InputError, RunError
-from crossfuse.pipeline.metrics import LOWER_IS_BETTER
+from crossfuse.pipeline.metrics import as_loss
 from crossfuse.pipeline.stack import installed_stack
 from crossfuse.pipeline.train.capacity import Workers
 from crossfuse.pipeline.train.events import EpochEnded, Event, Outcome, Started
@@ -24,6 +24,12 @@ class Failed:
     error: InputError | RunError
 
 
+def best_epoch_in(event: Event | Failed) -> EpochEnded | None:
+    """A resumed trial's earlier epochs come with its start."""
+    told = event.history if isinstance(event, Started) else [event]
+    return next((e for e in reversed(told) if isinstance(e, EpochEnded) and e.is_best), None)
+
+
 def attempt(config: dict[str, Any], workers: Workers, variables: dict[str, str]) -> None:
     os.environ.update(variables)
     job: Job = pickle.loads(config["job"])
@@ -33,10 +39,8 @@ def attempt(config: dict[str, Any], workers: Workers, variables: dict[str, str])
     def report(event: Event | Failed) -> None:
         unsent.append(event)
         standing = {}
-        for past in event.history if isinstance(event, Started) else [event]:
-            if isinstance(past, EpochEnded) and past.is_best:
-                watched = past.valid[job.monitor] or 0.0
-                losses.append(watched if job.monitor in LOWER_IS_BETTER else -watched)
+        if best := best_epoch_in(event):
+            losses.append(as_loss(job.monitor, best.valid[job.monitor] or 0.0))
         if isinstance(event, EpochEnded) and losses:
             standing = {"epoch": event.epoch, "loss": losses[-1]}
         # Each report waits for the driver.

@@ -5,11 +5,10 @@ from contextlib import suppress
 
 from crossfuse.pipeline.errors import DivergedError, RunError
 from crossfuse.pipeline.studies.study import ENDING_FILE, Ending, Trial
-from crossfuse.pipeline.studies.trainable import Failed
+from crossfuse.pipeline.studies.trainable import Failed, best_epoch_in
 from crossfuse.pipeline.tracking.outbox import patiently
 from crossfuse.pipeline.tracking.run import Run
 from crossfuse.pipeline.train.events import (
-    EpochEnded,
     Event,
     Incident,
     Launched,
@@ -38,9 +37,8 @@ class TrialRun:
             self.fail(event.error)
             return
         self._run.log(event)
-        for past in event.history if isinstance(event, Started) else [event]:
-            if isinstance(past, EpochEnded) and past.is_best:
-                self._best = {f"valid_{name}": value for name, value in past.valid.items()}
+        if best := best_epoch_in(event):
+            self._best = {f"valid_{name}": value for name, value in best.valid.items()}
         match event:
             case Started():
                 self._parameters = event.tower_parameters + event.table_parameters

@@ -18,7 +18,8 @@ from ray._private import ray_constants
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray._private.utils import get_num_cpus
 
-from crossfuse.pipeline.config import Config, code_to_ship
+from crossfuse.models.catalog import code_to_ship
+from crossfuse.pipeline.config import Config
 from crossfuse.pipeline.errors import InputError, RunError
 from crossfuse.pipeline.files import RAY_JOB_VARIABLE
 from crossfuse.pipeline.stack import installed_stack

@@ -159,6 +159,7 @@ class Learner:
         own, card = Scorecard(self._target), Scorecard(self._target)
         for scored in self.scored(batches):
             own.update(*scored)
+        own.compact()
         everyone = [own] * dist.get_world_size()
         dist.all_gather_object(everyone, own)
         for part in everyone:

@@ -4,7 +4,8 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from crossfuse.pipeline.config import Config, DataConfig, FeatureConfig
+from crossfuse.pipeline.config import Config, DataConfig
+from crossfuse.pipeline.config_features import FeatureConfig
 from crossfuse.pipeline.data.dataset import Dataset, open_dataset
 from crossfuse.pipeline.data.encoders import Encoders
 from crossfuse.pipeline.data.fields import model_fields

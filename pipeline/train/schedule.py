@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from crossfuse.pipeline.config import TrainConfig
-from crossfuse.pipeline.metrics import LOWER_IS_BETTER
+from crossfuse.pipeline.metrics import as_loss
 from crossfuse.pipeline.train.events import Metrics
 
 PLATEAU_FACTOR = 0.3
@@ -52,7 +52,7 @@ class Schedule:
         """Records an epoch's validation metrics, and says whether it is the best so far."""
         standing, watched = self.standing, valid[self.monitor]
         assert watched is not None
-        score = -watched if self.monitor in LOWER_IS_BETTER else watched
+        score = -as_loss(self.monitor, watched)
         standing.epochs_done += 1
         if standing.epochs_done * self.steps_per_epoch <= self.pretraining_steps:
             return False

@@ -223,8 +223,8 @@ def placements(
 
 
 def _what_to_change(tables: Sequence[Table], config: TrainConfig, hardware: Hardware) -> str:
-    optimizer = config.table_optimizer
-    floats = floats_per_weight(optimizer, min(table.width for table in tables))
+    optimizer, narrowest = config.table_optimizer, min(table.width for table in tables)
+    floats = floats_per_weight(optimizer, narrowest)
     sizes = {table.column: 4 * table.rows * table.width * floats for table in tables}
     needed, largest = sum(sizes.values()), max(sizes, key=sizes.__getitem__)
     room = hardware.gpu_bytes * (1 - RESERVED_MEMORY_SHARE) or _host_room(tables, hardware)
@@ -240,11 +240,7 @@ def _what_to_change(tables: Sequence[Table], config: TrainConfig, hardware: Hard
     if hardware.gpu_bytes:
         changes.append("give the hosts more memory, for the GPUs to cache from")
     if optimizer != "rowwise_adagrad":
-        lighter = (
-            needed
-            / floats
-            * floats_per_weight("rowwise_adagrad", min(table.width for table in tables))
-        )
+        lighter = needed / floats * floats_per_weight("rowwise_adagrad", narrowest)
         changes.append(f"set train.table_optimizer=rowwise_adagrad ({lighter / 1e9:,.1f} GB)")
     changes.append("lower model.embedding_dim")
     changes.append(f"shrink the largest table, {largest!r} ({sizes[largest] / 1e9:,.1f} GB)")

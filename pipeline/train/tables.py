@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from crossfuse.models.options import SequenceOptions
-from crossfuse.pipeline.config import Config, Sharding
+from crossfuse.pipeline.config import Config
+from crossfuse.pipeline.config_features import Sharding
 from crossfuse.pipeline.data.encoders import Encoders, row_shape
 from crossfuse.pipeline.data.fields import model_fields
 from crossfuse.pipeline.errors import InputError
