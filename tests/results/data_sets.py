@@ -35,6 +35,7 @@ SOURCES = {
     "sms": Source("SMS spam", "label", {"text": ["text"]}),
     "hotels": Source("Hotel reviews", "label", {"text": ["review"]}),
 }
+TABLES, TEXTS = ("adult", "credit", "criteo"), ("sms", "hotels")
 
 
 class DataSet:
@@ -70,7 +71,7 @@ class DataSet:
             "boosted trees": self._measured({seed: self._trees(seed) for seed in range(seeds)}),
         }
 
-    def _rows(self, split):
+    def rows(self, split):
         labels, positive = self.frames[split][self.source.label], self.found.positive
         labels = labels if positive is None else labels.astype(str) == positive
         return labelled_rows(positive is None, labels.to_numpy(), np.ones(len(labels)))
@@ -90,11 +91,11 @@ class DataSet:
         def outputs(c):
             is_amount = self.found.positive is None
             model = Ridge(1 / c) if is_amount else LogisticRegression(C=c, max_iter=2000)
-            model.fit(x["train"], self._rows("train").labels)
+            model.fit(x["train"], self.rows("train").labels)
             score = model.predict if is_amount else model.decision_function
             return {split: score(x[split]) for split in ("valid", "test")}
 
-        valid = self._rows("valid")
+        valid = self.rows("valid")
         return self._measured(
             {0: min(map(outputs, strengths), key=lambda o: valid.loss(o["valid"]).value)}
         )
@@ -102,7 +103,7 @@ class DataSet:
     def _trees(self, seed):
         """Ids become their cross-fitted mean label."""
         ids = [column for column, kind in self.found.features.items() if kind == "id"]
-        is_amount, y = self.found.positive is None, self._rows("train").labels
+        is_amount, y = self.found.positive is None, self.rows("train").labels
         folds = KFold(5, shuffle=True, random_state=seed)
         encoder, x = TargetEncoder(target_type="continuous", cv=folds), {}
         for split, frame in self.frames.items():
@@ -124,19 +125,19 @@ class DataSet:
             early_stopping=True,
             random_state=seed,
         )
-        trees.fit(x["train"], y, X_val=x["valid"], y_val=self._rows("valid").labels)
+        trees.fit(x["train"], y, X_val=x["valid"], y_val=self.rows("valid").labels)
         score = trees.predict if is_amount else trees.decision_function
         return {split: score(x[split]) for split in ("valid", "test")}
 
     def _measured(self, by_seed):
-        found, valid = {}, self._rows("valid")
+        found, valid = {}, self.rows("valid")
         for seed, outputs in by_seed.items():
             threshold, scores = 0.0, Scores()
             if self.found.positive is not None:
                 scores.update(outputs["valid"], valid.labels, valid.weights)
                 threshold = scores.best_threshold()
             for metric, estimate in estimates(
-                self._rows("test"), outputs["test"], threshold
+                self.rows("test"), outputs["test"], threshold
             ).items():
                 found.setdefault(metric, {})[seed] = estimate
         return {metric: over_seeds(own) for metric, own in found.items()}

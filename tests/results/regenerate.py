@@ -11,7 +11,7 @@ import os
 from pathlib import Path
 
 import experiments
-from data_sets import SOURCES, DataSet
+from data_sets import SOURCES, TABLES, TEXTS, DataSet
 from experiments import ABLATIONS, DEEPENED, DEPTHS, RIVALS, TEXT_MODELS, Found
 from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
@@ -21,7 +21,6 @@ from crossfuse.pipeline.studies.plot import comparison_plot
 from crossfuse.pipeline.train.cluster import ray_session
 
 HERE = Path(__file__).parent
-TABLES, TEXTS = ("adult", "credit", "criteo"), ("sms", "hotels")
 
 
 def gap(found, first, second, metric):

@@ -1,0 +1,87 @@
+"""Test AUC of our untouched DCN and xDeepFM, beside FuxiCTR's. Run it again to go on.
+
+python tests/results/parity.py --adult A --credit B --criteo C --peers PYTHON --fuxictr CHECKOUT
+
+FuxiCTR gets the ids of our encoders, and our layers, dropout and batch size, so that only the
+training differs. Its penalty on the tables is the best of several on the validation rows.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+from pathlib import Path
+from statistics import mean
+
+import experiments
+import numpy as np
+import pyarrow.parquet as pq
+from data_sets import SOURCES, SPLITS, TABLES, DataSet
+
+from crossfuse.pipeline.bench.setting import FUXICTR_MODELS
+from crossfuse.pipeline.config_file import load_config
+from crossfuse.pipeline.train.cluster import ray_session
+from crossfuse.pipeline.train.prepare import check_data
+
+PENALTIES = (0.001, 0.01, 0.1, 1, 10)
+
+
+class FuxiCTR:
+    def __init__(self, data, python, checkout):
+        self._data, self._python, self._checkout = data, python, checkout
+        self._folder = data.folder / "fuxictr"
+        self._folder.mkdir(exist_ok=True)
+        checked = check_data(load_config(data.config, data.overrides))
+        encoders = checked.fit().encoders
+        for split in SPLITS:
+            rows = pq.read_table(data.folder / split)
+            ids = encoders.encode({c: rows[c].combine_chunks() for c in encoders.roles})
+            columns = {f"f{name}": ids[name].to_numpy() for name in ids.column_names}
+            np.savez(self._folder / split, label=data.rows(split).labels, **columns)
+        sizes = [lookup.table_rows for lookup in encoders.lookups]
+        self._shared = {"sizes": sizes, "batch_size": checked.batch_size}
+
+    def run(self, model, penalty, seed):
+        """The metrics of each held-out split."""
+        found = self._folder / f"{model}-{penalty}-{seed}.json"
+        if not found.exists():
+            options = load_config(self._data.config, [f"model.type={model}"]).model
+            task = self._shared | vars(options) | {"penalty": penalty, "seed": seed}
+            script = Path(__file__).with_name("fuxictr_fit.py")
+            source = [self._checkout, FUXICTR_MODELS[model]]
+            subprocess.run([self._python, script, *source, found, json.dumps(task)], check=True)
+        return json.loads(found.read_text())
+
+    def penalty(self):
+        """Picked with DCN, since its xDeepFM takes many times as long."""
+        return min(PENALTIES, key=lambda penalty: self.run("dcn", penalty, 0)["valid"]["logloss"])
+
+    def test_auc(self, model, seeds):
+        return mean(self.run(model, self.penalty(), seed)["test"]["AUC"] for seed in range(seeds))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in (*TABLES, "peers", "fuxictr"):
+        parser.add_argument(f"--{name}", required=True)
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--work", type=Path, default=Path(".crossfuse/results"))
+    options = parser.parse_args()
+    os.environ["CROSSFUSE_HOME"] = str(work := options.work.resolve())
+    with ray_session(1):
+        for name in TABLES:
+            data = DataSet(name, getattr(options, name), work)
+            peer = FuxiCTR(data, options.peers, options.fuxictr)
+            ours = experiments.run(data, experiments.untouched(data, FUXICTR_MODELS), options.seeds)
+            for model, found in ours.items():
+                auc = found.measures["auc"].interval().value
+                theirs = peer.test_auc(model, options.seeds)
+                print(
+                    f"{SOURCES[name].title}, {model}: {auc:.4f}, and FuxiCTR {theirs:.4f} with a "
+                    f"penalty of {peer.penalty()}: {auc - theirs:+.4f}",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()
