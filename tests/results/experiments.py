@@ -12,6 +12,7 @@ from crossfuse.pipeline.studies.statistics import measures
 from crossfuse.pipeline.studies.study import Study
 
 TABULAR = [model for model, options in CATALOG.items() if not issubclass(options, SequenceOptions)]
+ON_EVERY_SET = ["lr", "xdeepfm", "dcn", "drim"]
 RIVALS = ["fnn", "pnn", "deepfm", "wide_deep", "dcn"]
 DEPTHS, DEPTH_WIDTH = (2, 4, 8, 16), 128
 DEEPENED = ["drim", "dcn", "pnn", "deepfm"]
@@ -57,7 +58,8 @@ def untouched(data, models):
 
 
 def tabular(data, seeds, trials):
-    configs = untouched(data, TABULAR)
+    """The whole catalog runs on one set. On all three it would take over two hours."""
+    configs = untouched(data, TABULAR if data.name == "adult" else ON_EVERY_SET)
     for model in ["drim", *RIVALS]:
         path = data.folder / f"{model}.yaml"
         crossfuse.tune(

@@ -63,7 +63,7 @@ def depth_claim(found):
 
 def save_plots(results, deep, folder):
     folder.mkdir(parents=True, exist_ok=True)
-    names = list(results[TABLES[0]])
+    names = list(results[TABLES[-1]])
     gaps = {
         f"{SOURCES[name].title}: AUC less the trees'": [
             gap(results[name], model, "boosted trees", "auc") for model in names
