@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 import crossfuse
-from crossfuse.jobs import cli_studies, summaries
+from crossfuse.jobs import cli_data, cli_studies, summaries
 from crossfuse.jobs.arguments import split_overrides
 from crossfuse.jobs.cli_options import (
     CONFIG_HELP,
@@ -52,6 +52,9 @@ def demo(
         run(lambda: crossfuse.demo(), summaries.of_demo, as_json)
 
 
+app.command()(cli_data.convert)
+
+
 @app.command()
 def init(
     data: Data,
@@ -62,6 +65,9 @@ def init(
     ] = None,
     ignore: Annotated[
         list[str] | None, Option(metavar="COL", help="A column to leave out. Repeat for more.")
+    ] = None,
+    keep: Annotated[
+        list[str] | None, Option(metavar="COL", help="Keep it, though it seems a leak or a row id.")
     ] = None,
     text: Annotated[
         list[str] | None, Option(metavar="COL", help="A column of text. Repeat for more.")
@@ -93,6 +99,7 @@ def init(
             label or (),
             output,
             ignore=ignore or (),
+            keep=keep or (),
             text=text or (),
             task=task,  # type: ignore[arg-type]
             positive=positive,
@@ -262,18 +269,13 @@ def evaluate(model: Model, data: Data, as_json: Json = False) -> None:
     run(lambda: crossfuse.evaluate(model, data), summaries.of_evaluate, as_json)
 
 
-@app.command()
-def predict(
-    model: Model,
-    data: Data,
-    output: Annotated[str, Option("--output", "-o", metavar="OUT", help="The file to write.")],
-    as_json: Json = False,
-) -> None:
-    """Write each row's score to Parquet, in input order."""
-    run(lambda: crossfuse.predict(model, data, output), summaries.of_predict, as_json)
-
-
-for command in (cli_studies.compare, cli_studies.tune, cli_studies.explain):
+for command in (
+    cli_data.predict,
+    cli_data.export,
+    cli_studies.compare,
+    cli_studies.tune,
+    cli_studies.explain,
+):
     app.command()(command)
 
 

@@ -11,7 +11,6 @@ import torch
 from crossfuse.pipeline.data.dataset import Dataset, open_dataset
 from crossfuse.pipeline.data.sample import sample_rows
 from crossfuse.pipeline.data.schema import check_columns
-from crossfuse.pipeline.data.split import filterable
 from crossfuse.pipeline.errors import InputError, did_you_mean
 from crossfuse.pipeline.explain.effects import Pair, contributions, effects
 from crossfuse.pipeline.explain.game import Game
@@ -115,7 +114,7 @@ def _sample(predictor: Predictor, dataset: Dataset, rows: int) -> pa.RecordBatch
     for file, raw in pool:
         with file.named_in_errors():
             own = chosen[(chosen >= start) & (chosen < start + len(raw))] - start
-            pieces += [encoders.encode(filterable(raw).take(own))] if len(own) else []
+            pieces += [encoders.encode(raw.take(own))] if len(own) else []
         start += len(raw)
     return pa.concat_batches(pieces)
 

@@ -10,9 +10,11 @@ from typing import Any, get_args
 
 from crossfuse.jobs.preset import Preset, combined, day_splits
 from crossfuse.pipeline.config import Task
-from crossfuse.pipeline.data.dataset import open_dataset
+from crossfuse.pipeline.data.column_profile import ColumnProfile
+from crossfuse.pipeline.data.dataset import open_dataset, refuse_as_output
 from crossfuse.pipeline.data.holdout import choose_holdout
-from crossfuse.pipeline.data.profile import ColumnProfile, profile_columns
+from crossfuse.pipeline.data.profile import profile_columns
+from crossfuse.pipeline.data.schema import column_families
 from crossfuse.pipeline.data.split import count_split
 from crossfuse.pipeline.data.target import Target, find_target
 from crossfuse.pipeline.errors import InputError
@@ -38,6 +40,7 @@ def init(
     output: str | Path,
     *,
     ignore: Sequence[str] = (),
+    keep: Sequence[str] = (),
     text: Sequence[str] = (),
     task: Task | Sequence[Task] | None = None,
     positive: str | None = None,
@@ -68,7 +71,7 @@ def init(
     if tasks[0] == "regression" and positive is not None:
         raise InputError("--positive has no effect in a regression. Remove it.")
     dataset = open_dataset(data)
-    dataset.refuse_as_output(output)
+    refuse_as_output((file.path for file in dataset.files), output)
     splits = day_splits(dataset) if preset.splits_by_day else {}
     dataset = open_dataset(splits["train"]) if splits else dataset
     others = [find_target(dataset, c, task=t) for c, t in zip(labels[1:], tasks[1:], strict=True)]
@@ -78,10 +81,13 @@ def init(
         count_split(dataset, target)
     if time is not None:
         choose_holdout(dataset, 0.1, time)
-    left_out = [*ignore, *preset.ignore, *filter(None, [time])]
+    left_out = [*ignore, *preset.ignore]
+    # A column that only orders the rows has no hour, and would be a row id or a drifting number.
+    if time and not column_families(dataset, time).keys() & {"timestamp"}:
+        left_out.append(time)
     kinds: dict[str, Any] = {c: kind for kind, columns in preset.kinds.items() for c in columns}
     kinds = {c: kinds[c] for c in kinds if c not in (*left_out, *labels)}
-    profiles = profile_columns(dataset, target, left_out, kinds | dict.fromkeys(text, "text"))
+    profiles = profile_columns(dataset, target, left_out, kinds | dict.fromkeys(text, "text"), keep)
     for feature in (profile.feature for profile in profiles):
         if feature and feature["kind"] == "number" and preset.number_encoding:
             feature["encoding"] = preset.number_encoding
@@ -151,7 +157,7 @@ def _config_text(
         "data:",
         *data,
         "",
-        "# Kinds: id, ids (a list of them), number and text. `size` is a table's most rows.",
+        "# Kinds: id, ids (a list), number, vector, time and text. `size` is a table's most rows.",
         "features:",
         *(_feature_line(profile) for profile in profiles),
         "",
@@ -173,7 +179,7 @@ def _config_text(
 def _feature_line(profile: ColumnProfile) -> str:
     if profile.feature is None:
         return f"  # {_scalar(profile.column)} is left out: {profile.note}"
-    entry = ", ".join(f"{key}: {value}" for key, value in profile.feature.items())
+    entry = ", ".join(f"{key}: {_scalar(str(value))}" for key, value in profile.feature.items())
     return f"  {_scalar(profile.column)}: {{{entry}}}  # {profile.note}"
 
 

@@ -20,7 +20,7 @@ from crossfuse.jobs.summaries import ACCEPTED
 from crossfuse.pipeline.credentials import SERVICES, values_of
 from crossfuse.pipeline.errors import InputError, did_you_mean
 
-COMMANDS = ("train", "nightly", "compare", "tune", "plan", "evaluate", "doctor")
+COMMANDS = ("train", "nightly", "compare", "tune", "plan", "evaluate", "predict", "doctor")
 _FLAGS = ("--json", "--no-data", "--full", "--profile", "--restart", "--help")
 # Ray would otherwise kill a stopped job after 3 seconds, before it has marked its run.
 STOP_SECONDS = 60
@@ -96,7 +96,7 @@ def _with_config_in(folder: Path, arguments: list[str]) -> tuple[list[str], list
         is_value = before.startswith("-") and "=" not in before and before not in _FLAGS
         (options if word.startswith("-") or is_value else positional).append(word)
     config, overrides = split_overrides(positional)
-    if command in ("evaluate", "doctor") or config is None:
+    if command in ("evaluate", "predict", "doctor") or config is None:
         return arguments, [str(Path(crossfuse.__file__).parent)]
     from crossfuse.models.catalog import code_to_ship
     from crossfuse.pipeline.config_file import load_config, overridden_tree

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from crossfuse.jobs.job import JobResult
     from crossfuse.jobs.nightly import NightlyResult
     from crossfuse.jobs.plan import PlanResult
-    from crossfuse.jobs.predict import PredictResult
     from crossfuse.jobs.training_run import TrainResult
     from crossfuse.pipeline.tracking.nights import Night
 
@@ -116,16 +115,16 @@ def of_plan(result: "PlanResult") -> str:
     workers = counted(len(result.workers), f"{result.device} worker")
     lines = [f"{workers} on {counted(result.hosts, 'host')}"]
     for worker in result.workers:
-        memory = f"{_size(worker.host_bytes)} of {_size(worker.host_capacity)} host memory"
+        memory = f"{size(worker.host_bytes)} of {size(worker.host_capacity)} host memory"
         if worker.gpu_capacity:
-            memory = f"{_size(worker.gpu_bytes)} of {_size(worker.gpu_capacity)} GPU, {memory}"
+            memory = f"{size(worker.gpu_bytes)} of {size(worker.gpu_capacity)} GPU, {memory}"
         shards = [
             [
                 f"  {shard.column}",
                 shard.sharding + " cached" * bool(shard.host_bytes and shard.gpu_bytes),
                 f"rows {shard.first_row:,}-{shard.first_row + shard.rows - 1:,}",
                 f"columns {shard.first_column}-{shard.first_column + shard.width - 1}",
-                _size(max(shard.host_bytes, shard.gpu_bytes)),
+                size(max(shard.host_bytes, shard.gpu_bytes)),
             ]
             for shard in worker.shards
             if shard.rows
@@ -147,10 +146,6 @@ def of_evaluate(result: "EvaluateResult") -> str:
     return _metrics_table({counted(result.rows, "row"): result.metrics})
 
 
-def of_predict(result: "PredictResult") -> str:
-    return f"Wrote {counted(result.rows, 'score')} to {result.output}."
-
-
 def of_bench(result: "BenchResult") -> str:
     rows = [["work", "contender", "rows/s", "spread", "the first is", "peak memory", "floor"]]
     for found in result.measurements:
@@ -158,7 +153,7 @@ def of_bench(result: "BenchResult") -> str:
         speed = [f"{found.rows_per_second:,.0f}", spread, f"{found.speedup:.2f}×"]
         floor = f"{found.floor_share:.0%}" if found.floor_share else ""
         rows.append(
-            [found.work, found.contender, *speed, _size(int(found.peak_memory_mb * 1e6)), floor]
+            [found.work, found.contender, *speed, size(int(found.peak_memory_mb * 1e6)), floor]
         )
     rates = " and ".join(f"{rate:,.0f} GFLOP/s in {kind}" for kind, rate in result.gflops.items())
     return (
@@ -196,7 +191,7 @@ def of_demo(result: "DemoResult") -> str:
     )
 
 
-def _size(count: int) -> str:
+def size(count: int) -> str:
     unit, name = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
     return f"{count / unit:,.1f} {name}"
 

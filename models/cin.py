@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from crossfuse.models.kernels.forms import FormsKernel, tiled_forms
+from crossfuse.models.kernels.forms import FormsKernel, plain_forms, tiled_forms
 from crossfuse.models.kernels.pairs import crossed_pairs, pairs_by_high
 from crossfuse.models.kernels.quartic import quartic
 
@@ -20,6 +20,7 @@ class CIN(nn.Module):
 
     # The trainer may put Triton's here, in place of torch's tiles.
     training_kernel: FormsKernel | None = None
+    _frozen: tuple[Tensor, ...] = ()
 
     def __init__(self, fields: int, widths: Sequence[int]) -> None:
         super().__init__()
@@ -43,23 +44,32 @@ class CIN(nn.Module):
         with torch.autocast(device, enabled=False):
             rows, fields, width = x0.shape
             x = x0.transpose(0, 1).reshape(fields, rows * width)
-            top = torch.einsum("h,hij->ij", self.outputs[-1], self.weights[-1])
-            constant = self.outputs[-1] @ self.biases[-1]
-            if len(self.weights) == 1:
-                columns = (x * (top @ x)).sum(0)
+            top, constant, *forms = self._frozen or self._folded()
+            if forms:
+                columns = (self.biases[-2] @ top) @ x + self._interactions(
+                    x, forms[0], forms[1], dtype
+                )
             else:
-                constant = constant + self.outputs[-2] @ self.biases[-2]
-                columns = (self.biases[-2] @ top) @ x + self._interactions(x, top, dtype)
+                columns = (x * (top @ x)).sum(0)
             return (columns + constant).view(rows, width).sum(1)
 
-    def _interactions(self, x: Tensor, top: Tensor, dtype: torch.dtype) -> Tensor:
-        """Every term of the logit that involves the base or a layer below it: [m, N] to [N].
+    def freeze(self) -> None:
+        """Folds the weights once and for all, for a model that will only score."""
+        with torch.no_grad():
+            self._frozen = self._folded()
+
+    def _folded(self) -> tuple[Tensor, ...]:
+        """All that depends on the weights alone: the top layer's form and the constant, then the
+        first layer's weights on the pair products, and those of what multiplies the base.
 
         With a 1 added to x, its pair products include x itself and 1, so one matrix holds a
         layer's quadratic, linear and constant weights.
         """
-        fields, depth = len(x), len(self.weights)
-        with_one = F.pad(x, (0, 0, 0, 1), value=1)
+        fields, depth = self.weights[0].shape[2], len(self.weights)
+        top = torch.einsum("h,hij->ij", self.outputs[-1], self.weights[-1])
+        constant = self.outputs[-1] @ self.biases[-1]
+        if depth == 1:
+            return top, constant
         above = _on_pairs(
             torch.einsum("hkj,hl->kjl", self.weights[-2], top),
             torch.einsum("h,hkj->kj", self.outputs[-2], self.weights[-2]),
@@ -71,7 +81,14 @@ class CIN(nn.Module):
         else:
             no_linear = torch.zeros_like(self.weights[0][:, 0])
             first = _on_pairs(self.weights[0], no_linear, self.biases[0])
+        return top, constant + self.outputs[-2] @ self.biases[-2], first, above
+
+    def _interactions(self, x: Tensor, first: Tensor, above: Tensor, dtype: torch.dtype) -> Tensor:
+        """Every term of the logit that involves the base or a layer below it: [m, N] to [N]."""
+        fields, depth = len(x), len(self.weights)
+        with_one = F.pad(x, (0, 0, 0, 1), value=1)
         own_kernel = self.training_kernel if self.training else None
+        own_kernel = plain_forms if torch.compiler.is_exporting() else own_kernel
         if depth <= 3 and own_kernel is None:
             return quartic(with_one, first, above, dtype)
 

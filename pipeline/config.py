@@ -221,7 +221,11 @@ class Config(Section):
     @model_validator(mode="after")
     def _shared_tables_exist(self) -> Self:
         features = self.features or {}
-        owners = [c for c, f in features.items() if f.kind in ("id", "ids") and f.table is None]
+        owners = [
+            c
+            for c, f in features.items()
+            if f.kind in ("id", "ids") and not (f.table or f.separator)
+        ]
         for column, feature in features.items():
             if feature.table is not None and feature.table not in owners:
                 raise ValueError(

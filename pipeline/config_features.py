@@ -4,6 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from crossfuse.pipeline import limits
 from crossfuse.pipeline.config_section import Section
 
 MAX_TABLE_ROWS = (1 << 31) - 1
@@ -13,6 +14,8 @@ ENCODINGS = {
     "ids": ("vocabulary", "exact", "hash"),
     "text": ("vocabulary", "hash"),
     "number": ("bins", "log", "standard"),
+    "vector": ("standard",),
+    "time": ("vocabulary",),
 }
 _TABLE_KEYS = {"sharding", "gpu_cache"}
 ENCODING_KEYS = {
@@ -21,15 +24,31 @@ ENCODING_KEYS = {
     "hash": {"size", *_TABLE_KEYS},
     "bins": {"bins", *_TABLE_KEYS},
 }
+_KIND_KEYS = {
+    "id": {"table"},
+    "ids": {"table", "separator"},
+    "text": {"ngrams"},
+    "vector": {"length"},
+}
+_FIELD_KINDS: dict[str, Literal["id", "ids", "number"]] = {
+    "id": "id",
+    "ids": "ids",
+    "number": "number",
+    "text": "ids",
+    "vector": "number",
+    "time": "id",
+}
 
 
 class FeatureConfig(Section):
-    kind: Literal["id", "ids", "number", "text"]
+    kind: Literal["id", "ids", "number", "text", "vector", "time"]
     encoding: Literal["vocabulary", "exact", "hash", "bins", "log", "standard"] = "vocabulary"
     size: int = Field(1 << 20, ge=3, le=MAX_TABLE_ROWS)
     min_count: PositiveInt = 2
     bins: int = Field(32, ge=2, le=4096)
     ngrams: int = Field(3, ge=1, le=6)
+    separator: str | None = Field(None, min_length=1)
+    length: int | None = Field(None, ge=1, le=limits.VECTOR_LENGTH)
     table: str | None = None
     sharding: Sharding | None = None
     gpu_cache: float | None = Field(None, gt=0, lt=1)
@@ -40,8 +59,8 @@ class FeatureConfig(Section):
         value = {"kind": value} if isinstance(value, str) else value
         if not isinstance(value, dict):
             return value
-        if value.get("kind") == "number":
-            return {**value, "encoding": value.get("encoding") or "bins"}
+        if value.get("kind") in ("number", "vector"):
+            return {**value, "encoding": value.get("encoding") or ENCODINGS[value["kind"]][0]}
         if value.get("encoding") == "exact" and value.get("min_count") is None:
             return {**value, "min_count": 1}
         return value
@@ -51,17 +70,26 @@ class FeatureConfig(Section):
         if self.encoding not in ENCODINGS[self.kind]:
             choices = ", ".join(ENCODINGS[self.kind])
             raise ValueError(f"the encoding of kind {self.kind} must be one of {choices}")
+        if self.kind == "vector" and self.length is None:
+            raise ValueError("a vector needs its length, as in {kind: vector, length: 16}")
         return self
 
     @property
+    def role(self) -> Literal["id", "ids", "number", "text", "vector", "time"]:
+        """What the raw column must hold. A list with a separator is stored as one id is."""
+        return "id" if self.separator else self.kind
+
+    @property
     def field_kind(self) -> Literal["id", "ids", "number"]:
-        """A text reaches the encoders as lists of ids."""
-        return "ids" if self.kind == "text" else self.kind
+        """What reaches the encoders."""
+        return _FIELD_KINDS[self.kind]
 
     def idle_keys(self) -> dict[str, str]:
         options = {"size", "min_count", "bins", *_TABLE_KEYS}
-        foreign = {"text": ["table"], "number": ["table", "ngrams"]}.get(self.kind, ["ngrams"])
-        idle = dict.fromkeys(foreign, f"with kind {self.kind}")
+        foreign = {"table", "ngrams", "separator", "length"} - _KIND_KEYS.get(self.kind, set())
+        foreign |= {"size", "min_count"} if self.kind == "time" else set()
+        idle = dict.fromkeys(sorted(foreign), f"with kind {self.kind}")
+        idle |= {"table": "with a separator"} if self.separator and self.kind == "ids" else {}
         if self.table is not None and "table" not in idle:
             return idle | dict.fromkeys(
                 sorted({"encoding", *options}), f"in the table of {self.table!r}"

@@ -1,6 +1,5 @@
 """Reads a YAML config, applies KEY=VALUE overrides, and words the errors."""
 
-import re
 from collections.abc import Container, Sequence
 from contextlib import suppress
 from dataclasses import fields
@@ -13,34 +12,13 @@ from pydantic_core import ErrorDetails
 
 from crossfuse.models.catalog import CATALOG
 from crossfuse.models.dcn import DCNOptions
+from crossfuse.pipeline import limits
 from crossfuse.pipeline.config import Config, OtherLabel
 from crossfuse.pipeline.config_features import FeatureConfig
 from crossfuse.pipeline.config_model import model_options_class
 from crossfuse.pipeline.config_section import Section
+from crossfuse.pipeline.config_yaml import TextLoader, yaml_problem
 from crossfuse.pipeline.errors import InputError, did_you_mean
-
-
-class _TextLoader(yaml.SafeLoader):
-    """Leaves every scalar but null as text, for the config's types to interpret.
-
-    YAML's own guesses would turn a column called `no` into False and a class `007` into 7.
-    """
-
-    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(
-                    None, None, f"{key.value!r} is set twice", key.start_mark
-                )
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-_TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"^(~|null|)$"), None)
-_TextLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile(r"^<<$"), None)
 
 
 def load_config(
@@ -62,13 +40,14 @@ def load_config(
 
 def overridden_tree(path: str | Path, overrides: Sequence[str]) -> dict[str, Any]:
     try:
-        tree = yaml.load(Path(path).read_bytes(), _TextLoader)
+        with Path(path).open("rb") as file:
+            tree = yaml.load(file.read(limits.CONFIG_BYTES + 1), TextLoader)
     except OSError as error:
         raise InputError(
             f"{path}: {error.strerror}. `crossfuse init` writes a config for your data."
         ) from None
     except yaml.YAMLError as error:
-        raise InputError(f"{path} is not a YAML config: {_yaml_problem(error)}") from None
+        raise InputError(f"{path} is not a YAML config: {yaml_problem(error)}") from None
     if not isinstance(tree, dict):
         raise InputError(f"{path} holds no config keys. `crossfuse init` writes a config.")
     for override in overrides:
@@ -88,17 +67,13 @@ def parse_config(tree: dict[str, Any], overrides: Sequence[str], source: str) ->
         raise InputError(f"{source}: {_explain(first)}") from None
 
 
-def _yaml_problem(error: yaml.YAMLError) -> str:
-    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        return f"line {error.problem_mark.line + 1}: {error.problem}."
-    return f"{str(error).splitlines()[0]}. Save it as UTF-8 text."
-
-
 def _apply(tree: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise InputError(f"{override!r} is not an override. Write KEY=VALUE, as in train.epochs=3.")
     *parents, last = _split_key(key, tree.get("features") or ())
+    if len(parents) > limits.NESTING:
+        raise InputError(f"{key[:40]}...: the key is nested over {limits.NESTING} deep.")
     if parents[:1] == ["features"] and not tree.get("features"):
         raise InputError(f"{key}: the config lists no features to change. Run `crossfuse init`.")
     section = tree
@@ -118,9 +93,9 @@ def _apply(tree: dict[str, Any], override: str) -> None:
     if (
         is_kind
         and section.get("kind") != value
-        and {str(section.get("kind")), str(value)} & {"number", "text"}
+        and {str(section.get("kind")), str(value)} - {"id", "ids"}
     ):
-        # Ids, numbers and texts have few keys in common, so the old kind's go with it.
+        # But for ids and lists of them, kinds share few keys, so the old kind's go with it.
         section.clear()
     section[last] = value
 
@@ -140,9 +115,9 @@ def parse_value(key: str, text: str) -> Any:
     if text not in ("", "null") and text[0] not in "[{'\"":
         return text
     try:
-        return yaml.load(text, _TextLoader)
+        return yaml.load(text, TextLoader)
     except yaml.YAMLError as error:
-        raise InputError(f"{key}: can't read {text!r}: {_yaml_problem(error)}") from None
+        raise InputError(f"{key}: can't read {text!r}: {yaml_problem(error)}") from None
 
 
 def _explain(problem: ErrorDetails) -> str:

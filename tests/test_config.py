@@ -1,9 +1,12 @@
+import json
 import re
 from dataclasses import fields
 from pathlib import Path
 
 import pytest
 import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from crossfuse.models.catalog import CATALOG
 from crossfuse.pipeline import config as schema
@@ -169,3 +172,69 @@ def test_the_reference_lists_every_key():
     reference = (Path(__file__).parents[1] / "docs/config.md").read_text()
     documented = set(re.findall(r"^\| `([\w.]+)` \|[^|\n]*\|[^|\n]+\|$", reference, re.MULTILINE))
     assert documented == {prefix + key for prefix, keys in sections.items() for key in keys}
+
+
+LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (TEXT + "#" * (2 << 20), "limit of 2 MB"),
+        (TEXT + "  seed: " + "[" * 5000, "nested over 32"),
+        (LAUGHS, "200,000 values"),
+        ("name: &itself [*itself]", "200,000 values"),
+    ],
+    ids=["size", "depth", "aliases", "a cycle"],
+)
+def test_past_a_limit(load, text, words):
+    with pytest.raises(InputError, match=words):
+        load(text=text)
+
+
+SECTIONS = ["data", "train", "model", "cluster", "speed", "checkpoint", "nightly", "checks", "gate"]
+KEYS = [
+    f"{s}.{key}"
+    for s in SECTIONS
+    if s != "model"
+    for key in schema.Config.model_fields[s].annotation.model_fields
+]
+KEYS += [f"model.{field.name}" for options in CATALOG.values() for field in fields(options)]
+KEYS += [f"features.on.{key}" for key in schema.FeatureConfig.model_fields]
+KEYS += [*schema.Config.model_fields, "features.on", "features.new"]
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8)
+SCALARS |= st.sampled_from(["id", "ids", "vector", "time", "hash", "drim", "ad", "\0", "~x", "a:b"])
+VALUES = st.recursive(
+    SCALARS,
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.sampled_from(["kind", "type", "label", "x"]), inner)
+    ),
+    max_leaves=4,
+)
+
+
+def loads_whole_or_is_refused(folder, text, overrides):
+    (folder / "c.yaml").write_text(text)
+    try:
+        config = load_config(folder / "c.yaml", overrides)
+    except InputError:
+        return
+    (folder / "c.yaml").write_text(yaml.safe_dump(config.resolved(), sort_keys=False))
+    assert load_config(folder / "c.yaml").resolved() == config.resolved()
+
+
+@settings(max_examples=400)
+@given(st.lists(st.tuples(st.sampled_from(KEYS), VALUES), min_size=1, max_size=2))
+def test_any_override_loads_and_repeats_or_is_refused(tmp_path_factory, changes):
+    overrides = [f"{key}={v if isinstance(v, str) else json.dumps(v)}" for key, v in changes]
+    loads_whole_or_is_refused(tmp_path_factory.getbasetemp(), TEXT, overrides)
+
+
+@settings(max_examples=300)
+@given(
+    st.integers(0, len(TEXT)), st.integers(0, 5), st.text(" \n\t:-[]{},&*!?|>#'\"<a1", max_size=5)
+)
+def test_any_typo_loads_and_repeats_or_is_refused(tmp_path_factory, place, removed, typed):
+    text = TEXT[:place] + typed + TEXT[place + removed :]
+    loads_whole_or_is_refused(tmp_path_factory.getbasetemp(), text, ["features.on.size=9"])

@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import safetensors.torch
 from samples import FEATURES, click_config, clicks, make_job, write, write_config
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
@@ -11,7 +12,6 @@ from sklearn.preprocessing import OneHotEncoder
 from training import resharded, train
 
 from crossfuse.pipeline.errors import RunError
-from crossfuse.pipeline.serve.table import map_blocks
 from crossfuse.pipeline.train.events import EpochEnded, Progress
 
 FIFTY_STEPS = ["train.epochs=1", "train.batch_size=40"]
@@ -19,7 +19,8 @@ DETERMINISTIC = [*FIFTY_STEPS, "model.dropout=0", "model.batch_norm=false"]
 
 
 def table_blocks(trained):
-    return map_blocks(trained.export()).values()
+    files = trained.export().glob("tables-*")
+    return [block for path in files for block in safetensors.torch.load_file(path).values()]
 
 
 @pytest.fixture

@@ -12,6 +12,11 @@ from crossfuse.models.kernels.pairs import Pairs
 FormsKernel = Callable[[Tensor, Tensor, Pairs, torch.dtype], Tensor]
 
 
+def plain_forms(x: Tensor, forms: Tensor, pairs: Pairs, dtype: torch.dtype) -> Tensor:
+    """With no tiles, whose number would fix an exported graph's batch size."""
+    return forms @ (x.index_select(0, pairs.low) * x.index_select(0, pairs.high))
+
+
 def tiled_forms(x: Tensor, forms: Tensor, pairs: Pairs, dtype: torch.dtype) -> Tensor:
     return _Forms.apply(x, forms, pairs, dtype)
 

@@ -40,11 +40,6 @@ class Dataset:
         listing = "\n".join(f"{file.identity} {file.footer_digest}" for file in self.files)
         return hashlib.sha256(listing.encode()).hexdigest()[:32]
 
-    def refuse_as_output(self, output: Location) -> None:
-        target = os.path.realpath(output)
-        if any(os.path.realpath(file.path) == target for file in self.files):
-            raise InputError(f"{output} is one of the input files. Choose another output path.")
-
     def with_nulls_for(self, columns: Iterable[str]) -> "Dataset":
         """Reads these columns as null in the files that lack them."""
         wanted, files = set(columns), []
@@ -75,12 +70,19 @@ class Dataset:
 
 
 def open_dataset(locations: Location | Sequence[Location]) -> Dataset:
-    """Opens files, folders and globs. A file that several of them match is taken once."""
-    if isinstance(locations, str | os.PathLike):
-        locations = [locations]
-    names = [os.fspath(location) for location in locations]
+    with ThreadPoolExecutor(16) as pool:
+        files = list(pool.map(read_footer, find_files(locations)))
+    name = ", ".join(_names(locations))
+    dataset = Dataset(name, tuple(file for file in files if any(file.group_rows)))
+    if not dataset.files:
+        raise InputError(f"{dataset.name} holds no rows. Point at Parquet files that have some.")
+    return dataset
+
+
+def find_files(locations: Location | Sequence[Location]) -> list[str]:
+    """Of files, folders and globs. A file that several of them match is taken once."""
     found: dict[str, str] = {}
-    for name in names:
+    for name in _names(locations):
         try:
             with s3_errors(name):
                 paths = _find_files(name)
@@ -88,12 +90,18 @@ def open_dataset(locations: Location | Sequence[Location]) -> Dataset:
             raise InputError(f"{name} can't be listed: {error}") from None
         for path in paths:
             found.setdefault(path if is_remote(path) else os.path.realpath(path), path)
-    with ThreadPoolExecutor(16) as pool:
-        files = list(pool.map(read_footer, found.values()))
-    dataset = Dataset(", ".join(names), tuple(file for file in files if any(file.group_rows)))
-    if not dataset.files:
-        raise InputError(f"{dataset.name} holds no rows. Point at Parquet files that have some.")
-    return dataset
+    return [*found.values()]
+
+
+def refuse_as_output(inputs: Iterable[str], output: Location) -> None:
+    if os.path.realpath(output) in map(os.path.realpath, inputs):
+        raise InputError(f"{output} is one of the input files. Choose another output path.")
+
+
+def _names(locations: Location | Sequence[Location]) -> list[str]:
+    if isinstance(locations, str | os.PathLike):
+        return [os.fspath(locations)]
+    return [os.fspath(location) for location in locations]
 
 
 def _find_files(location: str) -> list[str]:
@@ -119,7 +127,7 @@ def _find_files(location: str) -> list[str]:
             if info.type != fs.FileType.Directory and not is_hidden(info.path[len(folder) :]):
                 files.append(info)
     if not files:
-        raise InputError(f"{location} holds no Parquet files. Check the path.")
+        raise InputError(f"{location} holds no data files. Check the path.")
     return sorted("s3://" * is_remote(location) + info.path for info in files)
 
 

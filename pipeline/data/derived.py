@@ -1,5 +1,6 @@
-"""Columns that are made from others before they are encoded: a text's pieces, and crosses."""
+"""Columns that are made from others before they are encoded, such as a text's words."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -7,11 +8,14 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from crossfuse.pipeline.data.ids import GOLDEN, Keys, as_ids, mix, row_keys
+from crossfuse.pipeline.data.lists import as_vectors, split_lists
 from crossfuse.pipeline.data.numbers import as_floats, comparable, signed_log
 from crossfuse.pipeline.data.schema import Role
 from crossfuse.pipeline.data.text import Texts
+from crossfuse.pipeline.data.times import as_timestamps
 
 # Cutting a text takes about a hundred bytes for each character.
 TEXT_ROWS = 1024
@@ -23,12 +27,13 @@ Columns: TypeAlias = pa.RecordBatch | Mapping[str, pa.Array]
 
 @dataclass(frozen=True)
 class Derived:
-    """`size` is the length of an n-gram, or the most tokens."""
+    """`size` is the length of an n-gram, the most tokens, or an element's place in its vector."""
 
     column: str
-    form: Literal["characters", "words", "tokens", "cross"]
+    form: Literal["characters", "words", "tokens", "cross", "hour", "weekday", "items", "element"]
     sources: dict[str, Role]
     size: int = 0
+    separator: str = ""
 
 
 def with_derived(raw: Columns, derived: Sequence[Derived]) -> Columns:
@@ -36,6 +41,9 @@ def with_derived(raw: Columns, derived: Sequence[Derived]) -> Columns:
         return raw
     columns = dict(raw if isinstance(raw, Mapping) else zip(raw.column_names, raw, strict=True))
     texts = cache(lambda source: Texts(source, raw[source]))
+    times = cache(lambda source: as_timestamps(source, raw[source]))
+    lengths = Counter(next(iter(made.sources)) for made in derived if made.form == "element")
+    vectors = cache(lambda source: as_vectors(source, raw[source], lengths[source]))
     for made in derived:
         source = next(iter(made.sources))
         match made.form:
@@ -45,6 +53,14 @@ def with_derived(raw: Columns, derived: Sequence[Derived]) -> Columns:
                 columns[made.column] = texts(source).words()
             case "tokens":
                 columns[made.column] = texts(source).tokens(made.size)
+            case "hour":
+                columns[made.column] = pc.hour(times(source))
+            case "weekday":
+                columns[made.column] = pc.day_of_week(times(source))
+            case "items":
+                columns[made.column] = split_lists(source, raw[source], made.separator)
+            case "element":
+                columns[made.column] = pa.array(vectors(source)[made.size])
             case "cross":
                 columns[made.column] = as_ids(_crossed(raw, made.sources))
     return columns
@@ -60,7 +76,7 @@ def sources_of(roles: Mapping[str, Role], derived: Sequence[Derived]) -> dict[st
 
 def in_pieces(raw: pa.RecordBatch, derived: Sequence[Derived]) -> Iterator[pa.RecordBatch]:
     """Small enough to derive from."""
-    if all(made.form == "cross" for made in derived):
+    if not any("text" in made.sources.values() for made in derived):
         return iter([raw])
     return (raw[start : start + TEXT_ROWS] for start in range(0, len(raw), TEXT_ROWS))
 

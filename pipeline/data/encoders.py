@@ -7,13 +7,13 @@ from typing import Literal
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from crossfuse.models.options import RowShape
 from crossfuse.pipeline.data.derived import Columns, Derived, sources_of, with_derived
 from crossfuse.pipeline.data.ids import Keys, distinct_ids, id_keys
 from crossfuse.pipeline.data.key_index import KeyIndex
+from crossfuse.pipeline.data.lists import list_items
 from crossfuse.pipeline.data.numbers import as_floats, comparable, signed_log
 from crossfuse.pipeline.data.schema import Role, family
 
@@ -236,14 +236,6 @@ def row_shape(lookups: Sequence[str], numbers: int, derived: Sequence[Derived]) 
     crosses, sequences = ([*forms.values()].count(form) for form in ("cross", "tokens"))
     texts = [n for n, column in enumerate(lookups) if forms.get(column) in ("characters", "words")]
     return RowShape(len(lookups) - crosses - sequences, numbers, crosses, sequences, tuple(texts))
-
-
-def list_items(lists: pa.Array) -> tuple[pa.Array, NDArray[np.int64]]:
-    """The items of all the lists, and each list's length. A null list is empty."""
-    if pa.types.is_null(lists.type):
-        return pa.nulls(0), np.zeros(len(lists), np.int64)
-    lengths = pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
-    return lists.flatten(), lengths
 
 
 def _from_one(integers: pa.Array) -> NDArray[np.int64]:

@@ -23,7 +23,16 @@ def model_fields(config: Config) -> tuple[dict[str, FeatureConfig], tuple[Derive
 
     texts = {c: f for c, f in features.items() if f.kind == "text"}
     for column, feature in features.items():
-        if column not in texts:
+        if feature.kind == "time":
+            for form in ("hour", "weekday"):
+                add(Derived(f"{column}:{form}", form, {column: "time"}), _of_time(feature))
+        elif feature.length:
+            for place in range(feature.length):
+                add(Derived(f"{column}:{place}", "element", {column: "vector"}, place), feature)
+        elif feature.separator:
+            made = Derived(f"{column}:items", "items", {column: "id"}, separator=feature.separator)
+            add(made, feature)
+        elif column not in texts:
             fields[column] = feature
         elif not isinstance(model, SequenceOptions):
             for size in range(1, feature.ngrams + 1):
@@ -51,3 +60,7 @@ def model_fields(config: Config) -> tuple[dict[str, FeatureConfig], tuple[Derive
                 )
             add(Derived(f"{column}:tokens", "tokens", {column: "text"}, model.max_tokens), feature)
     return fields, tuple(derived)
+
+
+def _of_time(feature: FeatureConfig) -> FeatureConfig:
+    return feature.model_copy(update={"size": 32, "min_count": 1})

@@ -24,9 +24,9 @@ from crossfuse.pipeline.data.encoders import (
     SharedEncoder,
     TableEncoder,
     VocabularyEncoder,
-    list_items,
 )
 from crossfuse.pipeline.data.ids import Keys, distinct_ids, id_keys
+from crossfuse.pipeline.data.lists import list_items
 from crossfuse.pipeline.data.numbers import as_floats, comparable, signed_log
 from crossfuse.pipeline.data.split import Part, Split
 from crossfuse.pipeline.errors import InputError
@@ -187,7 +187,11 @@ class _VocabularyFitter(_Fitter):
                 f"most. Raise features.{self.column}.min_count, or hash it."
             )
         if len(keys) > room:
-            name = self.column.rpartition(":")[0] if self.feature.kind == "text" else self.column
+            name = (
+                self.column.rpartition(":")[0]
+                if self.feature.kind == "text" or self.feature.separator
+                else self.column
+            )
             log.warning(
                 f"Column {self.column!r} has more ids than its table's {self.feature.size:,} rows, "
                 f"so the rarest share one. Raise features.{name}.size to keep them apart."

@@ -37,7 +37,10 @@ def grow_encoders(
     """Bins and scalers stay as they are, vocabularies take in new ids, and new columns are fit."""
     kept = {e.column: e for e in earlier.all if e.column in features}
     kept = {c: e for c, e in kept.items() if encoding_of(e) == _stated_encoding(features[c])}
-    to_fit = {c: f for c, f in features.items() if f.kind != "number" or c not in kept}
+    to_fit = {c: f for c, f in features.items() if f.field_kind != "number" or c not in kept}
+    # A vector that has grown is read whole, or its length would seem wrong.
+    longer = [made.sources for made in derived if made.form == "element" and made.column in to_fit]
+    to_fit |= {made.column: features[made.column] for made in derived if made.sources in longer}
     for column, encoder in kept.items():
         if isinstance(encoder, HashEncoder):
             size = _grown_size(encoder, features[column].size)

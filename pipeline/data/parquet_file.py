@@ -1,7 +1,7 @@
 """One Parquet file: its footer, its Hive partition values, and its rows in chunks."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,6 +10,9 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from crossfuse.pipeline import limits
+from crossfuse.pipeline.data.flat import flat_batch, flat_schema
+from crossfuse.pipeline.data.sizes import check_sizes
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.storage import is_remote, locate, s3_errors
 
@@ -21,6 +24,8 @@ REMOTE_BUFFER_BYTES = 1 << 20
 # Arrow builds a dictionary anew for each chunk, so it pays if it is small and the chunks are long.
 SMALL_DICTIONARY_BYTES = 1 << 17
 LONG_CHUNK_ROWS, LONG_CHUNK_VALUES = 65_536, 1 << 22
+# Nanoseconds would overflow at the years 1 and 9999, which warehouses use for "never".
+INT96_UNIT = "us"
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -55,6 +60,7 @@ class DataFile:
             reader = pq.ParquetFile(
                 source,
                 metadata=metadata,
+                coerce_int96_timestamp_unit=INT96_UNIT,
                 read_dictionary=_small_dictionaries(metadata.row_group(group), stored)
                 if long_rows
                 else None,
@@ -73,6 +79,10 @@ class DataFile:
             def completed(chunk: pa.RecordBatch) -> pa.RecordBatch:
                 nonlocal rows
                 rows += len(chunk)
+                chunk = flat_batch(chunk)
+                for name, values in zip(chunk.column_names, chunk.columns, strict=True):
+                    with self.named_in_errors():
+                        check_sizes(name, values)
                 for name in self.partitions.keys() & columns:
                     value = pa.scalar(self.partitions[name])
                     chunk = chunk.append_column(name, pa.repeat(value, len(chunk)))
@@ -105,21 +115,30 @@ class DataFile:
 
 def read_footer(path: str) -> DataFile:
     with _open(path) as source:
-        reader = pq.ParquetFile(source)
+        reader = pq.ParquetFile(source, coerce_int96_timestamp_unit=INT96_UNIT)
         metadata = reader.metadata
-        pairs = (folder.partition("=") for folder in path.split("/")[:-1])
-        partitions = {
-            unquote(key): None if value == HIVE_NULL else unquote(value)
-            for key, equals, value in pairs
-            if key and equals and unquote(key) not in reader.schema_arrow.names
-        }
+        if metadata.num_columns > limits.COLUMNS:
+            raise InputError(
+                f"{path} has {metadata.num_columns:,} columns, and the limit is {limits.COLUMNS:,}."
+            )
+        schema = _shared(reader.schema_arrow.remove_metadata())
         return DataFile(
             path,
-            _shared(reader.schema_arrow.remove_metadata()),
-            partitions,
+            schema,
+            hive_partitions(path, schema.names),
             tuple(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)),
             _digest(source, metadata),
         )
+
+
+def hive_partitions(path: str, stored: Container[str]) -> dict[str, str | None]:
+    """The values of folders such as `country=de`, unless the file stores that column itself."""
+    pairs = (folder.partition("=") for folder in path.split("/")[:-1])
+    return {
+        unquote(key): None if value == HIVE_NULL else unquote(value)
+        for key, equals, value in pairs
+        if key and equals and unquote(key) not in stored
+    }
 
 
 def _small_dictionaries(group: pq.RowGroupMetaData, columns: Sequence[str]) -> list[str]:
@@ -136,7 +155,7 @@ def _small_dictionaries(group: pq.RowGroupMetaData, columns: Sequence[str]) -> l
 @lru_cache(maxsize=64)
 def _shared(schema: pa.Schema) -> pa.Schema:
     """One object for equal schemas, so that 10,000 files don't send workers 10,000 copies."""
-    return schema
+    return flat_schema(schema)
 
 
 @lru_cache(maxsize=32)
@@ -166,5 +185,6 @@ def _open(path: str) -> Iterator[pa.NativeFile]:
         cause = str(error).strip().splitlines()[0].split(". ")[0].rstrip(".")
         raise InputError(
             f"{path} is truncated, damaged or not Parquet ({cause}). "
-            "Write it again as Parquet, or leave it out of the data set."
+            "Write it again, or leave it out of the data set. For CSV or JSON Lines, run "
+            "`crossfuse convert` first."
         ) from None

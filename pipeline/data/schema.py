@@ -1,6 +1,7 @@
 """Checks, from the footers alone, that every file has the needed columns in usable types."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Literal
 
 import pyarrow as pa
@@ -9,7 +10,7 @@ from crossfuse.pipeline.data.dataset import Dataset
 from crossfuse.pipeline.data.parquet_file import DataFile
 from crossfuse.pipeline.errors import InputError, did_you_mean
 
-Role = Literal["id", "ids", "number", "text", "label", "amount", "weight", "time"]
+Role = Literal["id", "ids", "number", "text", "vector", "label", "amount", "weight", "time"]
 
 # For each role: what it needs, and the sets of type families that may stand together.
 _NUMERIC = {"integer", "float", "boolean"}
@@ -23,6 +24,7 @@ _ROLES: dict[Role, tuple[str, list[set[str]]]] = {
     ),
     "number": ("numbers", [_NUMERIC]),
     "text": ("strings", [{"text"}]),
+    "vector": ("lists of numbers", [{f"list of {family}" for family in _NUMERIC}]),
     "amount": ("numbers", [_NUMERIC]),
     "label": ("booleans, whole numbers or strings", [_NUMERIC | {"text"}]),
     "weight": ("numbers", [_NUMERIC]),
@@ -30,6 +32,7 @@ _ROLES: dict[Role, tuple[str, list[set[str]]]] = {
 }
 
 
+@lru_cache(maxsize=256)
 def family(dtype: pa.DataType) -> str:
     """What a type means, apart from how it is stored."""
     types = pa.types
@@ -105,12 +108,13 @@ def fits(dtype: pa.DataType, role: Role) -> bool:
 def check_type(column: str, dtype: pa.DataType, role: Role) -> None:
     if not fits(dtype, role):
         needs = _ROLES[role][0]
-        is_feature = role in ("id", "ids", "number", "text")
+        is_feature = role in ("id", "ids", "number", "text", "vector")
         use = (
             f"a feature of kind {role}"
             if is_feature
             else f"data.{role}".replace("data.amount", "a regression")
         )
+        use = "a time" if role == "time" else use
         fix = "train with another kind for it" if is_feature else "name another column"
         raise InputError(
             f"column {column!r} is {dtype}, but {use} needs {needs}. Convert it, or {fix}."

@@ -85,7 +85,7 @@ class Split:
                 lots = row_lottery(f"negatives of {part.file.identity}", first_row, len(chunk))
                 keep &= self.target.labels(chunk) | (lots < self.keep_negatives)
             first_row += len(chunk)
-            return chunk if keep.all() else filterable(chunk).filter(keep)
+            return chunk if keep.all() else chunk.filter(keep)
 
         return filter(len, map(chosen, part.file.read(part.group, needed, long_rows)))
 
@@ -148,11 +148,3 @@ def _count(split: Split, part: Part) -> np.ndarray:
             label_crc = zlib.crc32(labels.tobytes(), label_crc)
             weight_crc = zlib.crc32(weights.tobytes(), weight_crc)
     return np.append(totals, label_crc ^ weight_crc)
-
-
-def filterable(chunk: pa.RecordBatch) -> pa.RecordBatch:
-    """Arrow can't filter its view types."""
-    for place, field in enumerate(chunk.schema):
-        if pa.types.is_string_view(field.type) or pa.types.is_binary_view(field.type):
-            chunk = chunk.set_column(place, field.name, chunk[place].cast(pa.large_binary()))
-    return chunk

@@ -7,12 +7,13 @@ from datetime import date
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from crossfuse.pipeline.config_features import FeatureConfig
 from crossfuse.pipeline.data.dataset import Dataset
 from crossfuse.pipeline.data.derived import TEXT_ROWS
-from crossfuse.pipeline.data.encoders import list_items
 from crossfuse.pipeline.data.ids import distinct_ids, id_keys
+from crossfuse.pipeline.data.lists import as_vectors, list_items, split_lists
 from crossfuse.pipeline.data.numbers import as_floats
 from crossfuse.pipeline.data.parquet_file import DataFile
 from crossfuse.pipeline.data.sample import sample_rows
@@ -20,8 +21,10 @@ from crossfuse.pipeline.data.schema import check_columns
 from crossfuse.pipeline.data.split import count_split
 from crossfuse.pipeline.data.target import Target
 from crossfuse.pipeline.data.text import Texts
+from crossfuse.pipeline.data.times import as_timestamps
 
 SAMPLE_ROWS, WATCHED_WORDS = 100_000, 32
+_AMOUNT = FeatureConfig.model_validate("number")
 
 
 @dataclass(frozen=True)
@@ -58,26 +61,26 @@ def summarise(
     day: date, dataset: Dataset, target: Target, features: Mapping[str, FeatureConfig]
 ) -> Summary:
     """Raises InputError for whatever would stop a training run, as far as a sample shows."""
-    kinds = {column: f.kind for column, f in features.items() if column in dataset.columns}
-    check_columns(dataset, target.roles | kinds)
+    watched = {column: f for column, f in features.items() if column in dataset.columns}
+    check_columns(dataset, target.roles | {column: f.role for column, f in watched.items()})
     split = count_split(dataset, target)
     # An amount is watched as a feature is.
-    kinds |= {each.label: "number" for each in target.each if each.is_regression}
-    stored = [column for column in kinds if column in dataset.files[0].schema.names]
+    watched |= {each.label: _AMOUNT for each in target.each if each.is_regression}
+    stored = [column for column in watched if column in dataset.files[0].schema.names]
     pieces: dict[str, list[np.ndarray]] = defaultdict(list)
     nulls, rows = dict.fromkeys(stored, 0), 0
     for file, raw in sample_rows(dataset, [target.label, *stored], SAMPLE_ROWS):
         rows += len(raw)
         with file.named_in_errors():
             for column in stored:
-                present, absent = _present(column, raw[column], kinds[column])
+                present, absent = _present(column, raw[column], watched[column])
                 pieces[column].append(present)
                 nulls[column] += absent
     values = {
         column: Values(
             rows,
             nulls[column],
-            kinds[column] == "number",
+            watched[column].field_kind == "number",
             *np.unique(np.concatenate(pieces[column]), return_counts=True),
         )
         for column in stored
@@ -100,12 +103,20 @@ def read_whole(dataset: Dataset, features: Mapping[str, FeatureConfig]) -> None:
         with file.named_in_errors():
             for raw in file.read(group, columns):
                 for column in columns:
-                    _present(column, raw[column], features[column].kind)
+                    _present(column, raw[column], features[column])
 
 
-def _present(column: str, values: pa.Array, kind: str) -> tuple[np.ndarray, int]:
+def _present(column: str, values: pa.Array, feature: FeatureConfig) -> tuple[np.ndarray, int]:
     """The values that aren't null, and how many rows have none."""
-    if kind == "number":
+    kind = feature.kind
+    if kind == "time":
+        # The weekday differs from each day to the next.
+        values = pc.hour(as_timestamps(column, values))
+    elif feature.separator:
+        values = split_lists(column, values, feature.separator)
+    elif feature.length:
+        values = pa.array(np.linalg.norm(as_vectors(column, values, feature.length), axis=0))
+    if feature.field_kind == "number":
         numbers = as_floats(column, values)
         return numbers[~np.isnan(numbers)], int(np.isnan(numbers).sum())
     if kind == "text":

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 WEIGHTS = "weights"
+ROW_SCALES, COLUMN_SCALES = "row_scales", "column_scales"
 TOWERS_FILE = "towers.safetensors"
 TABLE_FILES = "tables-"
 

@@ -59,17 +59,7 @@ class Blueprint:
         return linear_columns(self.options, self.shape, lookup)
 
     def files(self) -> dict[str, bytes]:
-        arrays, entries = {}, []
-        type_names = {kind: name for name, kind in _ENCODER_TYPES.items()}
-        for place, encoder in enumerate(self.encoders.all):
-            entry: dict[str, Any] = {"type": type_names[type(encoder)]}
-            for field in fields(encoder):
-                value = getattr(encoder, field.name)
-                if isinstance(value, np.ndarray):
-                    arrays[f"{place}.{field.name}"] = value
-                else:
-                    entry[field.name] = value.column if field.name == "owner" else value
-            entries.append(entry)
+        entries, arrays = encoder_entries(self.encoders)
         manifest = {
             "format": FORMAT,
             "model": model_keys(self.options),
@@ -112,6 +102,22 @@ class Blueprint:
             TypeAdapter(Target).validate_python(manifest["target"]),
             tuple(manifest["widths"]),
         )
+
+
+def encoder_entries(encoders: Encoders) -> tuple[list[dict[str, Any]], dict[str, np.ndarray]]:
+    """Each encoder's settings, and all of their arrays by `PLACE.NAME`."""
+    arrays, entries = {}, []
+    type_names = {kind: name for name, kind in _ENCODER_TYPES.items()}
+    for place, encoder in enumerate(encoders.all):
+        entry: dict[str, Any] = {"type": type_names[type(encoder)]}
+        for field in fields(encoder):
+            value = getattr(encoder, field.name)
+            if isinstance(value, np.ndarray):
+                arrays[f"{place}.{field.name}"] = value
+            else:
+                entry[field.name] = value.column if field.name == "owner" else value
+        entries.append(entry)
+    return entries, arrays
 
 
 def _options(keys: dict[str, Any], code: Path | None) -> ModelOptions:

@@ -1,42 +1,42 @@
 """The model as `mlflow.pyfunc` loads it."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import pyarrow as pa
+from mlflow.exceptions import MlflowException
+from mlflow.protos.databricks_pb2 import INVALID_PARAMETER_VALUE
 
-from crossfuse.pipeline.data.schema import check_type
-from crossfuse.pipeline.errors import InputError, did_you_mean
+from crossfuse.pipeline import limits
+from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.serve.frames import columns_of
 from crossfuse.pipeline.serve.predictor import Predictor
+
+# The scoring server sets it. A batch in a caller's own process has no limit.
+SERVER_VARIABLE = "_MLFLOW_IS_IN_SERVING_ENVIRONMENT"
+
+
+class BadRowsError(MlflowException, ValueError):
+    """MLflow's server gives the message of only its own errors."""
 
 
 class FrameScorer:
     def __init__(self, predictor: Predictor) -> None:
         self._predictor = predictor
 
-    def predict(self, frame: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
-        columns = {}
-        for column, role in self._predictor.encoders.roles.items():
-            if column not in frame:
-                hint = did_you_mean(column, map(str, frame.columns))
+    def predict(self, frame: Any, params: dict[str, Any] | None = None) -> pd.DataFrame:
+        try:
+            columns = columns_of(frame, self._predictor.encoders.roles)
+            rows = len(next(iter(columns.values())))
+            if rows > limits.REQUEST_ROWS and SERVER_VARIABLE in os.environ:
                 raise InputError(
-                    f"The rows have no column {column!r}. Add it, if only as nulls.{hint}"
+                    f"The request has {rows:,} rows, and the limit is {limits.REQUEST_ROWS:,}."
                 )
-            columns[column] = _to_arrow(column, frame[column])
-            check_type(column, columns[column].type, role)
-        answers = self._predictor.answers(self._predictor.outputs(columns))
-        return pd.DataFrame(answers, index=frame.index)
-
-
-def _to_arrow(column: str, values: pd.Series) -> pa.Array:
-    if values.isna().all():
-        return pa.nulls(len(values))
-    try:
-        array = pa.array(values, from_pandas=True)
-    except (pa.ArrowException, OverflowError) as error:
-        raise InputError(f"Column {column!r} must hold values of one type ({error}).") from None
-    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+            answers = self._predictor.answers(self._predictor.outputs(columns))
+        except InputError as error:
+            raise BadRowsError(str(error), INVALID_PARAMETER_VALUE) from None
+        return pd.DataFrame(answers, index=frame.index if isinstance(frame, pd.DataFrame) else None)
 
 
 def _load_pyfunc(data_path: str) -> FrameScorer:

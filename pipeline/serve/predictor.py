@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 
+from crossfuse.models.cin import CIN
 from crossfuse.models.network import Inputs, Network
 from crossfuse.pipeline.data.batch import Rows, make_batch, padded_tokens
 from crossfuse.pipeline.data.dataset import Dataset
@@ -22,7 +23,7 @@ from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.metrics import sigmoid
 from crossfuse.pipeline.serve.blocks import TOWERS_FILE, stored_width
 from crossfuse.pipeline.serve.blueprint import Blueprint
-from crossfuse.pipeline.serve.table import StoredTable, map_blocks
+from crossfuse.pipeline.serve.table import map_tables
 from crossfuse.pipeline.serve.unseen import UnseenIds
 from crossfuse.pipeline.storage import Folder
 
@@ -34,7 +35,8 @@ class Predictor:
         try:
             code = next(path.absolute().parent.parent.glob("code/crossfuse_*"), None)
             blueprint = Blueprint.read(Folder(str(path.absolute())), code)
-            towers, blocks = safetensors.torch.load_file(path / TOWERS_FILE), map_blocks(path)
+            towers = safetensors.torch.load_file(path / TOWERS_FILE)
+            self.tables = map_tables(path, len(blueprint.encoders.tables))
         except InputError:
             raise
         except (OSError, ValueError, KeyError, SafetensorError) as error:
@@ -44,15 +46,14 @@ class Predictor:
         with torch.random.fork_rng(devices=[]):
             self.network = Network(blueprint.shape, blueprint.options).eval()
         self.network.load_state_dict(towers)
+        for module in self.network.modules():
+            if isinstance(module, CIN):
+                module.freeze()
 
-        self._tables = [
-            StoredTable({block: values for block, values in blocks.items() if block.table == table})
-            for table in range(len(self.encoders.tables))
-        ]
-        for encoder, stored in zip(self.encoders.tables, self._tables, strict=True):
+        for encoder, stored in zip(self.encoders.tables, self.tables, strict=True):
             field = self.encoders.lookups.index(encoder)
             width = blueprint.widths[field] + blueprint.linear_columns(field)
-            if stored.values != encoder.table_rows * stored_width(width):
+            if not stored.is_whole(encoder.table_rows, stored_width(width)):
                 raise InputError(
                     f"{path} lacks rows of the table for {encoder.column!r}. Copy it again, "
                     "with every tables-*.safetensors file."
@@ -63,7 +64,7 @@ class Predictor:
         rows = pa.record_batch({column: raw[column] for column in self.encoders.roles})
         pieces = map(self.encoders.encode, in_pieces(rows, self.encoders.derived))
         none = np.empty((0, len(self.target.each)), np.float32)
-        return np.concatenate([none, *map(self._outputs, pieces)])
+        return np.concatenate([none, *map(self.outputs_of, pieces)])
 
     def logits(self, raw: Columns) -> NDArray[np.float32]:
         """The first label's outputs."""
@@ -96,7 +97,7 @@ class Predictor:
             unseen = UnseenIds(self.encoders)
             for file, raw, encoded in prefetch(read(), depth=2):
                 unseen.count(encoded)
-                yield file, raw, self._outputs(encoded)
+                yield file, raw, self.outputs_of(encoded)
             unseen.warn()
 
         return score()
@@ -105,25 +106,30 @@ class Predictor:
         shape, widths = self.network.shape, self.blueprint.widths
         batch = make_batch(Rows.of(encoded), shape, len(encoded))
         widest, linear = max(shape.widths, default=0), self.network.linear_columns
-        ids, tokens = batch.ids.split(batch.lengths.sum(1).tolist()), []
-        sums = torch.zeros(shape.bags, batch.rows, widest + linear)
+        ids, lengths, tokens = batch.ids.numpy(), batch.lengths.numpy(), []
+        edges = [0, *lengths.sum(1).cumsum().tolist()]
+        sums = np.zeros((batch.rows, shape.bags, widest + linear), np.float32)
         for field, table in enumerate(self.encoders.table_of_field):
-            rows, width = self._tables[table].rows(ids[field]), widths[field]
+            rows, width = (
+                self.tables[table].rows(ids[edges[field] : edges[field + 1]]),
+                widths[field],
+            )
             if field >= shape.bags:
-                tokens.append(rows[:, :width])
+                tokens.append(torch.from_numpy(rows[:, :width]))
                 continue
-            if len(rows) > batch.rows:
+            if len(rows) > len(sums):
                 bags = torch.repeat_interleave(batch.lengths[field].long())
-                rows = rows.new_zeros(batch.rows, rows.shape[1]).index_add_(0, bags, rows)
-            sums[field, :, :width] = rows[:, :width]
-            sums[field, :, widest:] = rows[:, width : width + linear]
-        padded, counts = sums.new_zeros(batch.rows, 0, 0, 0), batch.lengths[shape.bags :]
+                total = torch.zeros(len(sums), rows.shape[1])
+                rows = total.index_add_(0, bags, torch.from_numpy(rows)).numpy()
+            sums[:, field, :width] = rows[:, :width]
+            sums[:, field, widest:] = rows[:, width : width + linear]
+        padded, counts = torch.zeros(batch.rows, 0, 0, 0), batch.lengths[shape.bags :]
         if tokens:
             padded = padded_tokens(torch.cat(tokens), counts, int(counts.max()))
-        return Inputs(sums.transpose(0, 1), batch.bag_sizes, batch.numbers, padded)
+        return Inputs(torch.from_numpy(sums), batch.bag_sizes, batch.numbers, padded)
 
     @torch.inference_mode()
-    def _outputs(self, encoded: pa.RecordBatch) -> NDArray[np.float32]:
+    def outputs_of(self, encoded: pa.RecordBatch) -> NDArray[np.float32]:
         outputs = np.empty((len(encoded), len(self.target.each)), np.float32)
         for start in range(0, len(outputs), BATCH_ROWS):
             rows = self.inputs(encoded.slice(start, BATCH_ROWS))

@@ -17,15 +17,15 @@ log = logging.getLogger(__name__)
 class UnseenIds:
     def __init__(self, encoders: Encoders) -> None:
         self._encoders = encoders
-        self._counts = np.zeros((len(encoders.lookups), 2), np.int64)
+        self.counts = np.zeros((len(encoders.lookups), 2), np.int64)
 
     def count(self, encoded: pa.RecordBatch) -> None:
-        for counts, column in zip(self._counts, encoded.columns, strict=False):
+        for counts, column in zip(self.counts, encoded.columns, strict=False):
             rows = (column.flatten() if pa.types.is_large_list(column.type) else column).to_numpy()
             counts += int(np.count_nonzero(rows == UNSEEN_ROW)), len(rows)
 
     def warn(self) -> None:
-        for field, (unseen, lookups) in enumerate(self._counts):
+        for field, (unseen, lookups) in enumerate(self.counts):
             frequencies = self._encoders.tables[self._encoders.table_of_field[field]].frequencies
             usual = frequencies[UNSEEN_ROW] / frequencies.sum()
             if lookups >= MIN_LOOKUPS and unseen / lookups > usual + MARGIN:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import crossfuse
 from crossfuse.models.catalog import BUNDLED, own_package, package_path
 from crossfuse.pipeline.data.target import Target
+from crossfuse.pipeline.serve.frames import parents
 from crossfuse.pipeline.serve.predictor import answer_names
 
 if TYPE_CHECKING:
@@ -83,7 +84,9 @@ def _signature(columns: list[str], target: Target) -> "ModelSignature":
     from mlflow.models import ModelSignature
     from mlflow.types.schema import AnyType, ColSpec, Schema
 
-    inputs = Schema([ColSpec(AnyType(), column, required=False) for column in columns])
+    # MLflow drops the columns that aren't named here, and a struct arrives whole.
+    names = dict.fromkeys(name for column in columns for name in (column, *parents(column)))
+    inputs = Schema([ColSpec(AnyType(), name, required=False) for name in names])
     outputs = [
         ColSpec(kind, name)
         for names in answer_names(target)

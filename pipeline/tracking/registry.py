@@ -108,14 +108,28 @@ def _model_folder(path: Path, name: str) -> Path:
     )
 
 
+def pinned(model: str) -> str:
+    """Names the version behind an alias, which may move while several workers open it."""
+    if not model.startswith("models:/"):
+        return model if model.startswith("runs:/") else absolute(model)
+    with _finding(model) as client:
+        return "models:/{}/{}".format(*registered_version(client, model))
+
+
 def _download(uri: str, into: Path) -> Path:
+    with _finding(uri) as client:
+        return _fetch(client, uri, into)
+
+
+@contextmanager
+def _finding(uri: str) -> Iterator["MlflowClient"]:
     require_embedded_store(f"{uri} can't be found")
     with mlflow_errors():
         from mlflow.exceptions import MlflowException
 
         client = connect()
         try:
-            return _fetch(client, uri, into)
+            yield client
         except MlflowException as error:
             if error.error_code not in _NOT_FOUND and "Not a proper" not in error.message:
                 raise

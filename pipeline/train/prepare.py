@@ -97,6 +97,8 @@ def check_data(config: Config) -> CheckedData:
         profiles = profile_columns(
             datasets["train"], target, ignore=[data.time] if data.time else []
         )
+        for left_out in (profile for profile in profiles if not profile.feature):
+            log.info(f"Left out {left_out.column!r}: {left_out.note}.")
         features = {
             p.column: FeatureConfig.model_validate(p.feature) for p in profiles if p.feature
         }
@@ -125,7 +127,7 @@ def check_task(config: Config, target: Target) -> None:
 
 def _check_features(datasets: Mapping[str, Dataset], features: Mapping[str, FeatureConfig]) -> None:
     for dataset in datasets.values():
-        check_columns(dataset, {column: feature.kind for column, feature in features.items()})
+        check_columns(dataset, {column: feature.role for column, feature in features.items()})
 
 
 def _count_splits(

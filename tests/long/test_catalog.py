@@ -1,13 +1,22 @@
-"""Every model shards, resumes, registers and serves."""
+"""Every model shards, resumes, registers, serves and exports."""
 
+import os
 from dataclasses import fields
+from threading import Thread
+from unittest.mock import patch
 
 import mlflow.pyfunc
-import pandas as pd
+import onnxruntime
+import pyarrow.parquet as pq
 import pytest
+import requests
+import uvicorn
+from mlflow.pyfunc import scoring_server
 from samples import catalog_config, make_job
+from servers import free_port, wait_until
 from training import train
 
+import crossfuse
 from crossfuse.jobs.training_run import carry_out
 from crossfuse.models.catalog import CATALOG
 from crossfuse.pipeline.tracking.registry import local_copy
@@ -22,9 +31,24 @@ MIXED += ["features.tags.sharding=column_wise"]
 @pytest.fixture(autouse=True, scope="module")
 def own_home(tmp_path_factory):
     """One store for them all."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CROSSFUSE_HOME", str(tmp_path_factory.mktemp("home")))
+    with pytest.MonkeyPatch.context() as changes:
+        changes.setenv("CROSSFUSE_HOME", str(tmp_path_factory.mktemp("home")))
         yield
+
+
+def over_http(model, records):
+    """MLflow's own server, in a thread: a process for each model would take minutes."""
+    with patch.dict(os.environ):
+        config = uvicorn.Config(scoring_server.init(model), port=free_port(), log_level="error")
+        server, url = uvicorn.Server(config), f"http://127.0.0.1:{config.port}/invocations"
+        (thread := Thread(target=server.run)).start()
+        try:
+            wait_until(lambda: server.started)
+            answer = requests.post(url, json={"dataframe_records": records}, timeout=60)
+        finally:
+            server.should_exit = True
+            thread.join()
+    return [row["score"] for row in answer.json()["predictions"]]
 
 
 def without_noise(model):
@@ -44,11 +68,17 @@ def test_a_sharded_and_resumed_run_serves_one_worker_s_scores(tmp_path, model):
 
     stored = StoredRun.open(str(job.folder.root))
     stored.record.started, stored.record.outcome = resumed.started, resumed.outcome
-    with local_copy(carry_out(stored, None, 0, is_new=False).model_uri) as registered:
-        served = mlflow.pyfunc.load_model(str(registered)).predict(
-            pd.read_parquet(tmp_path / "test")
-        )
-    assert served["score"].to_numpy() == pytest.approx(resumed.scores, abs=1e-5)
+    uri, rows = carry_out(stored, None, 0, is_new=False).model_uri, pq.read_table(tmp_path / "test")
+    with local_copy(uri) as registered:
+        served = over_http(mlflow.pyfunc.load_model(str(registered)), rows.to_pylist())
+    crossfuse.predict(uri, tmp_path / "test", tmp_path / "scores.parquet")
+    graph = onnxruntime.InferenceSession(crossfuse.export(uri, tmp_path / "export").onnx)
+    for scores in (
+        served,
+        pq.read_table(tmp_path / "scores.parquet")["score"].to_numpy(),
+        graph.run(["score"], crossfuse.load(tmp_path / "export").encode(rows))[0],
+    ):
+        assert scores == pytest.approx(resumed.scores, abs=1e-5)
 
 
 @pytest.mark.parametrize("sharding", ["table_wise", "column_wise"])

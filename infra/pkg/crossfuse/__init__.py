@@ -10,13 +10,16 @@ if TYPE_CHECKING:
     from crossfuse.jobs.bench import bench
     from crossfuse.jobs.champion import promote, rollback, status
     from crossfuse.jobs.compare import compare
+    from crossfuse.jobs.convert import convert
     from crossfuse.jobs.demo import demo
     from crossfuse.jobs.demo_nightly import demo_nightly
     from crossfuse.jobs.doctor import doctor
     from crossfuse.jobs.evaluate import evaluate
     from crossfuse.jobs.explain import explain
+    from crossfuse.jobs.export import export
     from crossfuse.jobs.init import init
     from crossfuse.jobs.job import follow_job, job_status, stop_job
+    from crossfuse.jobs.load import Model, load
     from crossfuse.jobs.nightly import nightly
     from crossfuse.jobs.plan import plan
     from crossfuse.jobs.predict import predict
@@ -29,17 +32,21 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "InputError",
+    "Model",
     "RunError",
     "bench",
     "compare",
+    "convert",
     "demo",
     "demo_nightly",
     "doctor",
     "evaluate",
     "explain",
+    "export",
     "follow_job",
     "init",
     "job_status",
+    "load",
     "nightly",
     "plan",
     "predict",
@@ -54,6 +61,7 @@ __all__ = [
 ]
 _SHARED_MODULES = {
     "pipeline.errors": ("InputError", "RunError"),
+    "jobs.load": ("Model",),
     "jobs.job": ("follow_job", "job_status", "stop_job"),
     "jobs.champion": ("promote", "rollback", "status"),
 }

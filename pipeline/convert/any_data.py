@@ -1,0 +1,45 @@
+"""Opens Parquet as it is, and text files through a converted copy."""
+
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from crossfuse.pipeline.convert.conversion import Layout, convert_files
+from crossfuse.pipeline.convert.spelling import Spelling
+from crossfuse.pipeline.data.dataset import Dataset, open_dataset
+from crossfuse.pipeline.data.schema import Role, check_columns
+from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.storage import locate, s3_errors
+
+
+def is_parquet(path: str) -> bool:
+    filesystem, inner = locate(path)
+    if inner.lower().endswith(".parquet"):
+        return True
+    try:
+        with s3_errors(path), filesystem.open_input_file(inner) as file:
+            return bool(file.read(4) == b"PAR1")
+    except OSError as error:
+        raise InputError(f"{path} can't be opened: {error}") from None
+
+
+@contextmanager
+def converted(
+    name: str,
+    paths: list[str],
+    spelling: Spelling,
+    roles: Mapping[str, Role],
+    scratch: Path,
+    keep: Sequence[str],
+) -> Iterator[Dataset]:
+    """Only the columns in `roles` and `keep` get types. Errors name the user's files."""
+    with tempfile.TemporaryDirectory(dir=scratch, prefix="crossfuse-") as folder:
+        convert_files(paths, Path(folder), spelling, Layout(True, wanted={*roles, *keep}), roles)
+        dataset = replace(open_dataset(folder), name=name)
+        try:
+            check_columns(dataset, roles)
+            yield dataset
+        except InputError as error:
+            raise InputError(str(error).replace(dataset.files[0].path, name)) from None

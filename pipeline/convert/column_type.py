@@ -1,0 +1,121 @@
+"""Picks a column's type from all of its values, and then reads them as that."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from crossfuse.pipeline.convert.json_lines import mixed_shapes_error
+from crossfuse.pipeline.convert.readings import MISSING, Number, Reading
+from crossfuse.pipeline.data.sizes import check_sizes
+from crossfuse.pipeline.errors import InputError
+
+# A column that is left as text gets a warning if this share of its cells could have been read.
+NEARLY_ALL = 0.8
+_PLAIN_INTEGER = r"^(0|[1-9]\d{0,14})$"
+
+
+@dataclass
+class ColumnType:
+    """`readings` are those that fit every value so far, with the preferred one first."""
+
+    name: str
+    readings: list[Reading]
+    is_list: bool | None = None
+    has_values: bool = False
+    # A value that two of the readings take differently, and the value that ended the last of them.
+    disputed: str | None = None
+    misfit: str | None = None
+
+    def observe(self, cells: pa.Array) -> None:
+        if cells.null_count == len(cells):
+            return
+        check_sizes(self.name, cells)
+        is_list = pa.types.is_list(cells.type)
+        if self.is_list not in (None, is_list):
+            raise mixed_shapes_error(self.name)
+        self.is_list = is_list
+        if not self.readings:
+            return
+        cells = cells.flatten() if is_list else cells
+        texts = _without_missing(cells.unique()).drop_null()
+        if len(texts):
+            self._narrow(texts, cells)
+            self.has_values = True
+
+    def _narrow(self, texts: pa.Array, cells: pa.Array) -> None:
+        if pc.all(pc.match_substring_regex(texts, _PLAIN_INTEGER)).as_py() and (
+            numbers := [reading for reading in self.readings if isinstance(reading, Number)]
+        ):
+            self.readings = [*numbers]
+            return
+        earlier = self.readings
+        likely = [reading for reading in earlier if not reading.read(texts[:1]).null_count]
+        read = {reading: reading.read(texts) for reading in likely}
+        self.readings = [reading for reading in likely if not read[reading].null_count]
+        if not self.readings:
+            self._find_misfit(earlier, cells)
+        for other in self.readings[1:]:
+            if other.habit != self.readings[0].habit and self.disputed is None:
+                first, second = (
+                    read[r].cast(pa.float64(), safe=False)
+                    if isinstance(r, Number)
+                    else read[r].cast("timestamp[us]")
+                    for r in (self.readings[0], other)
+                )
+                differing = texts.filter(pc.not_equal(first, second))
+                self.disputed = differing[0].as_py() if len(differing) else None
+
+    def _find_misfit(self, readings: list[Reading], cells: pa.Array) -> None:
+        cells = _without_missing(cells).drop_null()
+        sample = cells[:: max(len(cells) // 200, 1)]
+        best = min(readings, key=lambda reading: reading.read(sample).null_count)
+        if self.has_values or best.read(sample).null_count <= (1 - NEARLY_ALL) * len(sample):
+            misfits = cells.filter(best.read(cells).is_null())
+            # Digits alone are an id that a number would spoil.
+            misfits = misfits.filter(pc.invert(pc.utf8_is_digit(misfits)))
+            self.misfit = misfits[0].as_py() if len(misfits) else None
+
+    @property
+    def habits(self) -> set[str | None]:
+        return {reading.habit for reading in self.readings} if self.has_values else set()
+
+    def settle(self, known: Container[str | None]) -> None:
+        """`known` has the habits that other columns prove, or that the dialect implies."""
+        if len(self.habits) < 2 or self.disputed is None:
+            return
+        if len(left := [habit for habit in self.habits if habit in known]) != 1:
+            fix = "--date-format, such as '%d/%m/%Y' or '%m/%d/%Y %H:%M'"
+            fix = "--decimal . or --decimal ," if "," in self.habits else fix
+            raise InputError(
+                f"{self.name!r} holds values such as {self.disputed!r}, which can be read in two "
+                f"ways. Add {fix}. To keep them as they are, add --text {self.name}."
+            )
+        self.readings = [reading for reading in self.readings if reading.habit in left]
+
+    @property
+    def reading(self) -> Reading | None:
+        return self.readings[0] if self.readings and self.has_values else None
+
+    @property
+    def dtype(self) -> pa.DataType:
+        if self.is_list is None:
+            return pa.null()
+        dtype = self.reading.dtype if self.reading else pa.string()
+        return pa.list_(dtype) if self.is_list else dtype
+
+    def read(self, cells: pa.Array) -> pa.Array:
+        if cells.null_count == len(cells):
+            return pa.nulls(len(cells), self.dtype)
+        if self.reading is None:
+            return cells.cast(self.dtype)
+        coded = (cells.values if self.is_list else cells).dictionary_encode()
+        values = self.reading.read(_without_missing(coded.dictionary)).take(coded.indices)
+        if self.is_list:
+            return pa.ListArray.from_arrays(cells.offsets, values, mask=cells.is_null())
+        return values
+
+
+def _without_missing(texts: pa.Array) -> pa.Array:
+    return pc.if_else(pc.is_in(pc.ascii_lower(texts), pa.array(MISSING)), None, texts)

@@ -1,0 +1,110 @@
+"""Finds how a delimited file is written, and where its rows start, from its first lines."""
+
+import csv
+import io
+import re
+import tempfile
+from collections import Counter
+from dataclasses import dataclass
+from itertools import islice
+
+import duckdb
+
+from crossfuse.pipeline import limits
+from crossfuse.pipeline.convert.source import database
+from crossfuse.pipeline.convert.spelling import Spelling
+from crossfuse.pipeline.errors import InputError
+
+HEAD_ROWS = 1000
+CRITEO_COLUMNS = ["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
+# Its test set has no label.
+_CRITEO_ROW = re.compile(r"([01] )?((-?\d+)? ){13}(([0-9a-f]{8})? ){25}([0-9a-f]{8})?")
+_NUMBER = re.compile(r"-?[\d.,]*\d")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """The rows start after `skipped_lines`, which are any `title` lines and the header."""
+
+    delimiter: str
+    quote: str
+    escape: str
+    names: list[str]
+    skipped_lines: int = 0
+    title: tuple[str, ...] = ()
+
+
+def find_dialect(head: str, spelling: Spelling) -> Dialect:
+    marks = delimiter, quote, escape = _sniff(head, spelling)
+    csv.field_size_limit(2 * limits.LINE_BYTES)
+    reader = csv.reader(
+        io.StringIO(head),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE,
+        escapechar=escape if escape != quote else None,
+        skipinitialspace=delimiter != " ",
+    )
+    # By the number of the line on which each ends.
+    rows: dict[int, list[str]] = {}
+    for row in islice(reader, HEAD_ROWS):
+        if any(cells := [cell.strip() for cell in row]):
+            rows[reader.line_num] = cells
+    if not rows:
+        raise InputError("it has no values.")
+    first = next(iter(rows.values()))
+    if spelling.columns:
+        return Dialect(*marks, [*spelling.columns])
+    if not spelling.header_line and _CRITEO_ROW.fullmatch(" ".join(first)):
+        return Dialect(*marks, CRITEO_COLUMNS[-len(first) :])
+    line = spelling.header_line or _header_line(rows)
+    if line not in rows:
+        raise InputError(f"line {line} is no header. Correct --header-line.")
+    title = tuple(delimiter.join(filter(None, cells)) for n, cells in rows.items() if n < line)
+    return Dialect(*marks, rows[line], line, title)
+
+
+def _sniff(head: str, spelling: Spelling) -> tuple[str, str, str]:
+    """The delimiter, the quote and its escape."""
+    found = [(spelling.delimiter or ",", '"', '"', 1)]
+    chosen = {"delim": spelling.delimiter} if spelling.delimiter else {}
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file, database() as connection:
+        file.write(head)
+        file.flush()
+        # With one faulty row, the strict guess is a single column. A title misleads the other.
+        for is_lenient in (False, True):
+            options = chosen | {"ignore_errors": is_lenient, "comment": ""}
+            query = (
+                "select Delimiter, Quote, Escape, len(Columns) from sniff_csv($path, "
+                f"{', '.join(f'{name} = ${name}' for name in options)})"
+            )
+            try:
+                found = connection.execute(query, options | {"path": file.name}).fetchall()
+            except duckdb.Error:
+                continue
+            if found[0][3] > 1:
+                break
+    delimiter, quote, escape, _ = found[0]
+    # Tab-separated files often leave a quote as it is. Elsewhere a stray one is a fault.
+    if not spelling.quotes or (delimiter == "\t" and quote != '"' and '"' in head):
+        return delimiter, "", ""
+    return delimiter, '"', "\\" if escape == "\\" else '"'
+
+
+def _header_line(rows: dict[int, list[str]]) -> int:
+    """A title fills few of the columns. A header fills most, and is unlike the rows below."""
+    width = Counter(map(len, rows.values())).most_common(1)[0][0]
+    filled = {line: sum(map(bool, cells)) for line, cells in rows.items() if len(cells) == width}
+    least = max(filled.values()) / 2
+    line = next(n for n, cells in rows.items() if sum(map(bool, cells)) > least)
+    header = rows[line]
+    body = [cells for n, cells in rows.items() if n > line and cells != header]
+    columns = list(zip(header, *(cells for cells in body if len(cells) == width), strict=False))
+    numeric = [name for name, *cells in columns if all(map(_NUMBER.fullmatch, filter(None, cells)))]
+    numbers = sum(bool(_NUMBER.fullmatch(name)) for name in numeric)
+    repeats = sum(bool(name) and name in cells for name, *cells in columns)
+    if 2 * numbers > len(numeric) or 2 * repeats >= width:
+        raise InputError(
+            f"line {line} looks like values, not a header. Name the columns with --columns A,B,C "
+            f"or, if it is the header, add --header-line {line}."
+        )
+    return line

@@ -1,0 +1,131 @@
+"""The ways in which texts can be read as booleans, numbers or times."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import duckdb
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from crossfuse.pipeline.convert.source import database
+from crossfuse.pipeline.errors import InputError
+
+# These mean null among numbers or times. Among other texts they are themselves.
+MISSING = ["", "na", "n/a", "nan", "nat", "null", "none", "\\n", "?", "-", "#n/a"]
+NAIVE, ZONED = pa.timestamp("us"), pa.timestamp("us", "UTC")
+_SPACES = " '\u00a0\u202f\u2019"
+_CLOCKS = ("%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M %p", "%I:%M:%S %p")
+_ISO = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)?"
+_DATE_FORMATS = {
+    None: ["%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d-%b-%y"]
+    + [
+        f for month in ("%b", "%B") for f in (f"%d {month} %Y", f"%d-{month}-%Y", f"{month} %d, %Y")
+    ],
+    "day first": ["%d/%m/%Y", "%d-%m-%Y", "%d/%m/%y"],
+    "month first": ["%m/%d/%Y", "%m-%d-%Y", "%m/%d/%y"],
+}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """`habit` is what must hold of the file's writer, where another reading could fit as well."""
+
+    dtype: pa.DataType
+    habit: str | None
+
+    def read(self, texts: pa.Array) -> pa.Array:
+        """Null wherever a text doesn't fit."""
+        raise NotImplementedError
+
+
+class Boolean(Reading):
+    def read(self, texts: pa.Array) -> pa.Array:
+        return pc.index_in(pc.utf8_lower(texts), pa.array(["false", "true"])).cast(pa.bool_())
+
+
+class Number(Reading):
+    """`habit` is the decimal mark. A leading zero makes an id, as does a digit that would round."""
+
+    def read(self, texts: pa.Array) -> pa.Array:
+        groups = _SPACES + ("," if self.habit == "." else ".")
+        whole = rf"(0|[1-9]\d*|[1-9]\d{{0,2}}([{groups}]\d{{3}})+)"
+        pattern = rf"-?{whole}"
+        if pa.types.is_floating(self.dtype):
+            digits = rf"({whole}([{self.habit}]\d*)?|[{self.habit}]\d+)"
+            pattern = rf"-?({digits}([eE]([-+]\d{{1,3}}|\d\d?))?|(?i:inf|infinity))"
+        texts = _matching(texts, pattern)
+        if pc.any(pc.match_substring_regex(texts, f"[{groups},]")).as_py():
+            texts = pc.replace_substring(
+                pc.replace_substring_regex(texts, f"[{groups}]", ""), ",", "."
+            )
+        if pa.types.is_floating(self.dtype):
+            is_too_long = pc.match_substring_regex(texts, r"^-?\d{16,}$")
+            return pc.if_else(is_too_long, None, texts).cast(self.dtype)
+        try:
+            return texts.cast(self.dtype)
+        except pa.ArrowInvalid:
+            return pa.nulls(len(texts), self.dtype)
+
+
+class IsoTime(Reading):
+    def read(self, texts: pa.Array) -> pa.Array:
+        zone = r"( ?(Z|UTC|[-+]\d\d(:?\d\d)?))" if self.dtype == ZONED else ""
+        texts = _matching(texts, _ISO + zone if zone else rf"{_ISO}|\d{{4}}-\d\d-\d\d")
+        # DuckDB reads a zone only after seconds, and with no space before it.
+        texts = pc.replace_substring_regex(texts, r"^(.{16})( ?[ZU+-])", r"\1:00\2")
+        texts = pc.replace_substring_regex(texts, r"(:\d\d(\.\d+)?) (Z|[-+])", r"\1\3")
+        return _query("try_cast(text as timestamptz)", texts).cast(self.dtype)
+
+
+@dataclass(frozen=True)
+class Time(Reading):
+    formats: tuple[str, ...]
+    # A quick test, which spares most columns the query.
+    pattern: str = r"(\d{1,4}[-/. ]|\pL+ \d).{3,32}"
+
+    def read(self, texts: pa.Array) -> pa.Array:
+        listed = ", ".join("'" + each.replace("'", "''") + "'" for each in self.formats)
+        try:
+            times = _query(f"try_strptime(text, [{listed}])", _matching(texts, self.pattern))
+        except duckdb.Error as error:
+            raise InputError(f"--date-format can't be used: {error}") from None
+        # %Y would take 24 for a year.
+        return pc.if_else(pc.less(pc.year(times), 1000), None, times).cast(self.dtype)
+
+
+def numbers(decimal: str | None) -> list[Reading]:
+    """The narrowest first."""
+    dtypes = pa.int64(), pa.uint64(), pa.float64()
+    return [Number(dtype, mark) for dtype in dtypes for mark in decimal or ".,"]
+
+
+def chosen_time(date_format: str) -> Reading:
+    has_clock = any(part in date_format for part in ("%H", "%I", "%T"))
+    dtype = ZONED if "%z" in date_format else NAIVE if has_clock else pa.date32()
+    return Time(dtype, None, (date_format,), ".*")
+
+
+def times() -> list[Reading]:
+    formats = [(habit, each) for habit, own in _DATE_FORMATS.items() for each in own]
+    return [
+        *(Time(pa.date32(), habit, (each,)) for habit, each in formats),
+        IsoTime(NAIVE, None),
+        IsoTime(ZONED, None),
+        *(Time(NAIVE, h, (each, *(f"{each} {clock}" for clock in _CLOCKS))) for h, each in formats),
+    ]
+
+
+def _matching(texts: pa.Array, pattern: str) -> pa.Array:
+    return pc.if_else(pc.match_substring_regex(texts, f"^({pattern})$"), texts, None)
+
+
+def _query(expression: str, texts: pa.Array) -> pa.Array:
+    if texts.null_count == len(texts):
+        return pa.nulls(len(texts), NAIVE)
+    with _database().cursor() as cursor:
+        cursor.execute("set TimeZone = 'UTC'")
+        rows = cursor.from_arrow(pa.table({"text": texts})).project(expression)
+        return rows.to_arrow_table().column(0).combine_chunks()
+
+
+_database = cache(database)

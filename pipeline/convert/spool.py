@@ -1,0 +1,170 @@
+"""Holds the rows of text files on disk until every value is seen, and so every type is known."""
+
+import logging
+import re
+from collections.abc import Container, Generator, Iterator, Mapping
+from contextlib import closing
+from itertools import chain
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import feather
+
+from crossfuse.pipeline import limits
+from crossfuse.pipeline.convert import readings
+from crossfuse.pipeline.convert.column_type import ColumnType
+from crossfuse.pipeline.convert.delimited import delimited_rows, holds_no_data, unnamed
+from crossfuse.pipeline.convert.dialect import find_dialect
+from crossfuse.pipeline.convert.json_lines import json_rows, mixed_shapes_error
+from crossfuse.pipeline.convert.source import Source
+from crossfuse.pipeline.convert.spelling import Spelling
+from crossfuse.pipeline.data.parquet_file import hive_partitions
+from crossfuse.pipeline.data.schema import Role
+from crossfuse.pipeline.errors import InputError, did_you_mean
+
+log = logging.getLogger(__name__)
+
+
+class Spool:
+    """`roles` has the columns whose use is known. `skipped` counts lines with no row, by kind."""
+
+    def __init__(
+        self,
+        folder: Path,
+        spelling: Spelling,
+        roles: Mapping[str, Role],
+        wanted: Container[str] | None,
+    ) -> None:
+        self._wanted = wanted
+        self._folder, self._spelling, self._roles = folder, spelling, roles
+        self._chunks = 0
+        self._delimiters: set[str] = set()
+        self._headers: set[frozenset[str]] = set()
+        self._unnamed: set[str] = set()
+        self.columns: dict[str, ColumnType] = {}
+        self.rows = 0
+        self.skipped = {"title": 0, "empty_or_header": 0}
+
+    def add(self, source: Source) -> Iterator[int]:
+        """Yields the position in the file after each chunk."""
+        try:
+            with closing(self._text_rows(source)) as chunks:
+                for rows in chunks:
+                    for name, value in hive_partitions(source.path, rows.column_names).items():
+                        rows = rows.append_column(
+                            name, pa.repeat(pa.scalar(value, "string"), len(rows))
+                        )
+                    self._keep(rows)
+                    yield source.position
+        except InputError as error:
+            if str(error).startswith(source.path):
+                raise
+            raise InputError(f"{source.path}: {error}") from None
+
+    def schema(self) -> pa.Schema:
+        """Call it once, when all the files are in."""
+        for name in {*self._spelling.text} - {*self.columns}:
+            raise InputError(
+                f"--text: there is no column {name!r}.{did_you_mean(name, self.columns)}"
+            )
+        if len(self._headers) > 1:
+            some = sorted(frozenset.union(*self._headers) - frozenset.intersection(*self._headers))
+            log.warning(f"Only some files have {', '.join(some)}. In the others they are null.")
+        self._drop_husks()
+        proven = set().union(*(c.habits for c in self.columns.values() if len(c.habits) == 1))
+        for column in self.columns.values():
+            # Only a writer of semicolons is likely to mean a thousand by 1.000.
+            is_point = ";" not in self._delimiters and "." in (column.disputed or "")
+            column.settle({"."} if is_point and "," in column.habits else proven)
+            if (
+                column.habits == {","}
+                and ";" not in self._delimiters
+                and not self._spelling.decimal
+            ):
+                raise InputError(
+                    f"{column.name!r} holds numbers with a decimal comma, or lists of two. Add "
+                    f"--decimal , for numbers, or --text {column.name} for lists."
+                )
+            if column.misfit is not None:
+                log.warning(
+                    f"{column.name!r} is kept as text, because of values such as "
+                    f"{column.misfit[:80]!r}. The others are numbers or times."
+                )
+        return pa.schema({name: column.dtype for name, column in self.columns.items()})
+
+    def typed_rows(self) -> Iterator[pa.Table]:
+        for path in map(self._path, range(self._chunks)):
+            rows = feather.read_table(path, memory_map=False, use_threads=False)
+            path.unlink()
+            cells = dict(zip(rows.column_names, rows.columns, strict=True))
+            absent = pa.chunked_array([pa.nulls(len(rows))])
+            yield pa.table(
+                {n: c.read(cells.get(n, absent).combine_chunks()) for n, c in self.columns.items()}
+            )
+
+    def _text_rows(self, source: Source) -> Generator[pa.Table, None, None]:
+        blocks = source.blocks()
+        head = next(blocks, "")
+        if not head.strip():
+            return
+        if head[:1000].count("\0") > len(head[:1000]) / 10:
+            raise source.encoding_error("it is full of zero bytes")
+        if re.match(r"\s*\[\s*\{", head):
+            raise InputError("it is one JSON array. Write an object a line: jq -c '.[]'.")
+        if re.match(r"\s*\{\s*[\"}]", head) or re.search(
+            r"\.(jsonl?|ndjson)(\.\w+)?$", source.path.lower()
+        ):
+            yield from json_rows(chain([head], blocks))
+            return
+        dialect = find_dialect(head, self._spelling)
+        if dialect.title:
+            log.warning(
+                f"{source.path}: skipped what is above the header: {dialect.title[0][:80]!r}"
+            )
+        self.skipped["title"] += len(dialect.title)
+        self._delimiters.add(dialect.delimiter)
+        self._headers.add(frozenset(filter(None, dialect.names)))
+        self._unnamed |= {unnamed(place) for place, name in enumerate(dialect.names) if not name}
+        with closing(delimited_rows(head, blocks, dialect)) as chunks:
+            for rows in chunks:
+                is_idle = holds_no_data(rows, dialect.names)
+                self.skipped["empty_or_header"] += (count := pc.sum(is_idle).as_py() or 0)
+                yield rows.filter(pc.invert(is_idle)) if count else rows
+
+    def _keep(self, rows: pa.Table) -> None:
+        for name, cells in zip(rows.column_names, rows.columns, strict=True):
+            if name not in self.columns:
+                self.columns[name] = ColumnType(name, self._readings(name))
+            self.columns[name].observe(cells.combine_chunks())
+        if len(self.columns) > limits.COLUMNS:
+            raise InputError(f"it has more than the limit of {limits.COLUMNS:,} columns.")
+        feather.write_feather(rows, self._path(self._chunks), compression="lz4")
+        self._chunks += 1
+        self.rows += len(rows)
+
+    def _readings(self, name: str) -> list[readings.Reading]:
+        spelling, role = self._spelling, self._roles.get(name)
+        is_unwanted = self._wanted is not None and name not in self._wanted
+        if name in spelling.text or role == "text" or is_unwanted:
+            return []
+        numbers = readings.numbers(spelling.decimal if self._delimiters else ".")
+        chosen = [readings.chosen_time(spelling.date_format)] if spelling.date_format else []
+        if role == "time" and chosen:
+            return chosen
+        # Among a model's ids, `true` was one word of several.
+        booleans = [] if role in ("id", "ids") else [readings.Boolean(pa.bool_(), None)]
+        times = [each for each in readings.times() if not (chosen and each.habit)]
+        return [*booleans, *numbers, *chosen, *times]
+
+    def _drop_husks(self) -> None:
+        """A delimiter at each line's end makes an empty column, as does a null for an object."""
+        parents = {n[:end] for n in self.columns for end, mark in enumerate(n) if mark == "."}
+        for name in self.columns.keys() & (self._unnamed if self._delimiters else parents):
+            if self.columns[name].is_list is None:
+                del self.columns[name]
+            elif not self._delimiters:
+                raise mixed_shapes_error(name)
+
+    def _path(self, chunk: int) -> Path:
+        return self._folder / f"{chunk}.arrow"

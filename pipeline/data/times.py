@@ -1,0 +1,61 @@
+"""A column as times."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from crossfuse.pipeline.data.numbers import as_floats
+from crossfuse.pipeline.data.schema import family
+from crossfuse.pipeline.errors import InputError
+
+# Unix times from 1973 to 2286 don't overlap in seconds, milliseconds, microseconds and nanoseconds.
+EARLIEST, LATEST = 1e8, 1e10
+_UTC, _NAIVE = pa.timestamp("us", "UTC"), pa.timestamp("us")
+
+
+def as_timestamps(column: str, values: pa.Array) -> pa.Array:
+    """Timestamps with no zone. One that had a zone is in UTC, however it was stored."""
+    if pa.types.is_dictionary(values.type):
+        values = values.dictionary_decode()
+    match family(values.type):
+        case "integer" | "float":
+            return _of_unix_times(column, as_floats(column, values))
+        case "text":
+            return _of_texts(column, values)
+    return values.cast(_NAIVE, safe=False)
+
+
+def unix_seconds(numbers: np.ndarray) -> np.ndarray:
+    """NaN where a number is no Unix time in any unit."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        seconds = numbers / 1000.0 ** np.clip(np.log10(numbers / EARLIEST) // 3, 0, 3)
+    return np.where((seconds >= EARLIEST) & (seconds < LATEST), seconds, np.nan)
+
+
+def _of_unix_times(column: str, numbers: np.ndarray) -> pa.Array:
+    seconds = unix_seconds(numbers)
+    if len(others := numbers[np.isnan(seconds) & ~np.isnan(numbers) & (numbers != 0)]):
+        raise InputError(
+            f"column {column!r} holds {others[0]:.15g}, which is no Unix time. Store it as a "
+            "timestamp: `convert` takes --time with --date-format."
+        )
+    # Zero is how many systems say that there is no time.
+    whole = np.nan_to_num(seconds).astype(np.int64)
+    return pa.array(whole, pa.timestamp("s"), mask=np.isnan(seconds)).cast(_NAIVE)
+
+
+def _of_texts(column: str, values: pa.Array) -> pa.Array:
+    try:
+        texts = values.cast(pa.large_string())
+        texts = pc.if_else(pc.equal(texts, ""), None, texts)
+        if pc.all(pc.utf8_is_digit(texts)).as_py():
+            return as_timestamps(column, texts.cast(pa.int64()))
+        # Arrow reads neither a mix of times with and without zones, nor nanoseconds as these.
+        texts = pc.replace_substring_regex(texts, r"^(.{10})$", r"\1T00")
+        texts = pc.replace_substring_regex(texts, r"^(.{11}[\d:]+)(?:\.\d*)?$", r"\1Z")
+        return pc.replace_substring_regex(texts, r"\.\d+", "").cast(_UTC).cast(_NAIVE)
+    except pa.ArrowInvalid as error:
+        found = str(error).partition("'")[2].partition("'")[0][:40].removesuffix("T00Z")
+        raise InputError(
+            f"column {column!r} holds {found!r}, and needs times such as 2026-01-31T14:05:00Z."
+        ) from None

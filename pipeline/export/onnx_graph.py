@@ -1,0 +1,165 @@
+"""A model as one ONNX graph, from table rows and scaled numbers to its scores."""
+
+import logging
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from crossfuse.models.network import Inputs
+from crossfuse.pipeline.errors import InputError, RunError
+from crossfuse.pipeline.export.feed import PADDING, feed, input_of
+from crossfuse.pipeline.memory import host_memory
+from crossfuse.pipeline.serve.predictor import Predictor, answer_names
+from crossfuse.pipeline.serve.table import StoredTable
+
+OPSET, TOLERANCE = 20, 1e-4
+# A protocol buffer ends at 2 GB. Larger weights go into a file of their own.
+INLINE_BYTES = 1 << 30
+
+Arrays = dict[str, np.ndarray]
+
+
+def write_onnx(predictor: Predictor, path: Path) -> None:
+    """It refuses to leave a graph that ONNX Runtime scores differently."""
+    size = sum(table.bytes for table in predictor.tables)
+    if 3 * size > host_memory()[1]:
+        raise InputError(
+            f"ONNX needs these {size / 1e9:,.1f} GB of tables in memory three times over. Add "
+            "--int8 or --no-onnx."
+        )
+    # Scored before the tracing, which would otherwise fill the kernels' caches with its fakes.
+    trials = [_made_up(predictor, 1, 1), _made_up(predictor, 33, 12)]
+    expected = [(feed(own), predictor.answers(predictor.outputs_of(own))) for own in trials]
+    example = {name: torch.from_numpy(v) for name, v in feed(_made_up(predictor, 5, 7)).items()}
+    rows = torch.export.Dim("rows")
+    shapes = [
+        {0: rows} | ({1: torch.export.Dim.DYNAMIC} if name.startswith("list") else {})
+        for name in example
+    ]
+    names = [name for pair in answer_names(predictor.target) for name in pair if name]
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), torch.no_grad():
+            warnings.simplefilter("ignore")
+            torch.onnx.export(
+                _Graph(predictor, [*example]).eval(),
+                tuple(example.values()),
+                path,
+                input_names=[*example],
+                output_names=names,
+                dynamic_shapes=(tuple(shapes),),
+                opset_version=OPSET,
+                external_data=size > INLINE_BYTES,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise RunError(f"These towers have no ONNX form ({cause}). Add --no-onnx.") from error
+    _verify(path, expected)
+
+
+class _Table(nn.Module):
+    def __init__(self, table: StoredTable, rows: int) -> None:
+        super().__init__()
+        every, self.is_int8 = np.arange(rows), table.is_int8
+        self.codes = nn.Buffer(torch.from_numpy(table.codes.rows(every)))
+        if table.is_int8:
+            self.row_scales = nn.Buffer(torch.from_numpy(table.row_scales.rows(every)))
+            self.column_scales = nn.Buffer(torch.from_numpy(table.column_scales.rows(every[:1])))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        values = F.embedding(ids, self.codes)
+        if not self.is_int8:
+            return values
+        return values.float() * F.embedding(ids, self.row_scales).float() * self.column_scales[0]
+
+
+class _Graph(nn.Module):
+    def __init__(self, predictor: Predictor, names: list[str]) -> None:
+        super().__init__()
+        self._predictor, self._names, self.network = predictor, names, predictor.network
+        pairs = zip(predictor.tables, predictor.encoders.tables, strict=True)
+        self.tables = nn.ModuleList(_Table(table, own.table_rows) for table, own in pairs)
+
+    def forward(self, *values: Tensor) -> tuple[Tensor, ...]:
+        outputs = self.network(self._inputs(dict(zip(self._names, values, strict=True))))
+        answers = []
+        for place, (_, decision) in enumerate(answer_names(self._predictor.target)):
+            own = outputs[:, place]
+            answers += [own.sigmoid(), own >= self.network.threshold[place]] if decision else [own]
+        return tuple(answers)
+
+    def _inputs(self, given: dict[str, Tensor]) -> Inputs:
+        encoders, shape = self._predictor.encoders, self.network.shape
+        widest, linear = max(shape.widths, default=0), self.network.linear_columns
+        sums, lengths, tokens = [], [], []
+        for field, (name, column) in enumerate(input_of(encoders)[: len(encoders.lookups)]):
+            table, width = (
+                self.tables[encoders.table_of_field[field]],
+                self._predictor.blueprint.widths[field],
+            )
+            ids = given[name] if column is None else given[name][:, column : column + 1]
+            is_there = (ids != PADDING).float()
+            rows = table(ids.clamp(min=0)) * is_there[..., None] if column is None else table(ids)
+            lengths.append(is_there.sum(1))
+            if field >= shape.bags:
+                tokens.append(rows[..., :width])
+                continue
+            total = rows.sum(1)
+            parts = (
+                total[:, :width],
+                total.new_zeros(total.shape[0], widest - width),
+                total[:, width : width + linear],
+            )
+            sums.append(torch.cat([part for part in parts if part.shape[1]], 1))
+        count = next(iter(given.values())).shape[0]
+        scaled = given.get("numbers", torch.zeros(count, 0))
+        numbers = torch.stack([torch.where(scaled.isnan(), 0, scaled), scaled.isnan().float()], 2)
+        longest = tokens[0].shape[1] if tokens else 0
+        for own in tokens[1:]:
+            longest = torch.sym_max(longest, own.shape[1])
+        padded = [F.pad(own, (0, 0, 0, longest - own.shape[1])) for own in tokens]
+        return Inputs(
+            torch.stack(sums, 1) if sums else torch.zeros(count, 0, widest + linear),
+            torch.stack(lengths, 1) if lengths else torch.zeros(count, 0),
+            numbers,
+            torch.stack(padded, 1) if padded else torch.zeros(count, 0, 0, 0),
+        )
+
+
+def _made_up(predictor: Predictor, rows: int, longest: int) -> pa.RecordBatch:
+    """Encoded rows. The lists differ in length, so that the graph assumes none of them."""
+    random, columns = np.random.default_rng(0), []
+    for place, encoder in enumerate(predictor.encoders.lookups):
+        lengths = (
+            np.linspace(1, longest + place * (longest > 1), rows).astype(int)
+            if encoder.kind == "ids"
+            else np.ones(rows, int)
+        )
+        ids = pa.array(random.integers(encoder.table_rows, size=lengths.sum(), dtype=np.int32))
+        offsets = np.append(0, lengths.cumsum())
+        columns.append(
+            pa.LargeListArray.from_arrays(offsets, ids) if encoder.kind == "ids" else ids
+        )
+    for _ in predictor.encoders.scaled:
+        numbers = np.where(random.random(rows) < 0.2, np.nan, random.normal(size=rows))
+        columns.append(pa.array(numbers.astype(np.float32)))
+    return pa.record_batch(columns, [str(place) for place in range(len(columns))])
+
+
+def _verify(path: Path, expected: list[tuple[Arrays, Arrays]]) -> None:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    for inputs, answers in expected:
+        for name in (name for name, values in answers.items() if values.dtype != bool):
+            (found,) = session.run([name], inputs)
+            gap = np.abs(found - answers[name]).max() / max(np.abs(answers[name]).max(), 1)
+            if not gap <= TOLERANCE:
+                raise RunError(f"In ONNX Runtime, {name} is off by {gap:.2g}. Add --no-onnx.")

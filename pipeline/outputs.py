@@ -1,0 +1,71 @@
+"""A command's output is made in a scratch folder, and appears only when it is whole."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from pyarrow import fs
+
+from crossfuse.pipeline.errors import InputError, RunError
+from crossfuse.pipeline.storage import Folder, absolute, is_remote, locate, s3_errors
+
+
+@contextmanager
+def workshop(output: str) -> Iterator[Path]:
+    """A scratch folder, on the disk of a local output so that publishing it is a rename."""
+    parents = [] if is_remote(output) else Path(absolute(output)).parents
+    nearest = next((parent for parent in parents if parent.exists()), None)
+    try:
+        scratch = tempfile.TemporaryDirectory(dir=nearest, prefix=".crossfuse-")
+    except OSError as error:
+        raise InputError(f"{output} can't be written: {error.strerror}. Choose another.") from None
+    with scratch as folder:
+        # Unlike the temporary folder, this one has the user's usual permissions.
+        (made := Path(folder, "made")).mkdir()
+        yield made
+
+
+def kind_of(location: str) -> str | None:
+    """`file`, `folder`, or None if nothing is there or the folder is empty."""
+    filesystem, path = locate(location := absolute(location))
+    with s3_errors(location):
+        found = filesystem.get_file_info(path).type
+    if found == fs.FileType.File:
+        return "file"
+    return "folder" if found == fs.FileType.Directory and Folder(location).names() else None
+
+
+def publish(made: Path, output: str) -> None:
+    """Puts a file or a folder in the place of whatever is there."""
+    output = absolute(output)
+    if is_remote(output):
+        _upload(made, output)
+        return
+    target, old = Path(output).resolve(), made.with_name(f"{made.name}.old")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if made.is_dir() and target.is_dir():
+        target.rename(old)
+    try:
+        made.replace(target)
+    except BaseException:
+        with suppress(FileNotFoundError):
+            old.rename(target)
+        raise
+
+
+def _upload(made: Path, output: str) -> None:
+    """A bucket has no rename. A folder's markers go last, and a failure takes back the rest."""
+    filesystem, path = locate(output)
+    if made.is_file():
+        with s3_errors(output):
+            fs.copy_files(str(made), path, destination_filesystem=filesystem)
+        return
+    Folder(output).remove()
+    try:
+        for file in sorted(filter(Path.is_file, made.rglob("*")), key=lambda f: f.name[0] == "_"):
+            _upload(file, f"{output}/{file.relative_to(made)}")
+    except BaseException:
+        with suppress(RunError, InputError, OSError):
+            Folder(output).remove()
+        raise
