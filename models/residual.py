@@ -58,35 +58,41 @@ def _plain(inputs: int, outputs: int, batch_norm: bool) -> nn.Module:
 
 def _bottleneck(inputs: int, outputs: int, batch_norm: bool) -> nn.Module:
     """1×1 down, 3×3, 1×1 up."""
-    return _on_grid(inputs, outputs, [3], batch_norm)
+    return OnGrid(inputs, outputs, [3], batch_norm)
 
 
 def _inception(inputs: int, outputs: int, batch_norm: bool) -> nn.Module:
     """1×1, 3×3 and 5×5 side by side, each behind its own 1×1 reduction."""
-    return _on_grid(inputs, outputs, [1, 3, 5], batch_norm)
+    return OnGrid(inputs, outputs, [1, 3, 5], batch_norm)
 
 
 BRANCHES = {"plain": _plain, "bottleneck": _bottleneck, "inception": _inception}
 
 
-def _on_grid(inputs: int, outputs: int, kernel_sizes: list[int], batch_norm: bool) -> nn.Module:
-    channels = inputs // CELLS
-    narrow = max(outputs // CELLS // REDUCTION, MIN_CHANNELS)
-    paths = (
-        nn.Sequential(
-            convolution(channels, narrow, 1, batch_norm),
-            nn.ReLU(),
-            convolution(narrow, narrow, size, batch_norm),
-            nn.ReLU(),
+class OnGrid(nn.Sequential):
+    """Convolutions on a vector that is seen as a grid: from [B, inputs] to [B, outputs]."""
+
+    def __init__(
+        self, inputs: int, outputs: int, kernel_sizes: list[int], batch_norm: bool
+    ) -> None:
+        channels = inputs // CELLS
+        narrow = max(outputs // CELLS // REDUCTION, MIN_CHANNELS)
+        paths = (
+            nn.Sequential(
+                convolution(channels, narrow, 1, batch_norm),
+                nn.ReLU(),
+                convolution(narrow, narrow, size, batch_norm),
+                nn.ReLU(),
+            )
+            for size in kernel_sizes
         )
-        for size in kernel_sizes
-    )
-    return nn.Sequential(
-        nn.Unflatten(1, (channels, GRID, GRID)),
-        _SideBySide(paths),
-        convolution(narrow * len(kernel_sizes), outputs // CELLS, 1, batch_norm),
-        nn.Flatten(),
-    )
+        super().__init__(
+            nn.Unflatten(1, (channels, GRID, GRID)),
+            _SideBySide(paths),
+            convolution(narrow * len(kernel_sizes), outputs // CELLS, 1, batch_norm),
+            nn.Flatten(),
+        )
+        self.sizes = inputs, outputs
 
 
 class _SideBySide(nn.ModuleList):

@@ -136,6 +136,27 @@ def test_text_finds_the_same_rows_however_it_is_stored(texts, skipped):
         assert encoder.lookup(stored[skipped:]).tolist() == expected
 
 
+@given(
+    st.lists(st.floats(allow_nan=False, width=32) | st.integers(-3, 3), max_size=30),
+    st.lists(st.none() | st.floats(width=32) | st.integers(-3, 3), max_size=40),
+)
+def test_bins_follow_their_definition(marks, numbers):
+    common, edges = np.unique(np.array(marks[::2], float)), np.unique(np.array(marks[1::2], float))
+
+    def row(number):
+        if number is None or np.isnan(number):
+            return NULL_ROW
+        if number in common:
+            return 2 + common.tolist().index(number)
+        return 2 + len(common) + sum(edges <= number)
+
+    numbers += marks
+    found = BinsEncoder("x", "number", np.empty(0), common, edges).lookup(
+        pa.array(numbers, "double")
+    )
+    assert found.tolist() == [*map(row, numbers)]
+
+
 @given(*2 * [st.lists(st.integers(0, 2**64 - 1) | st.integers(0, 9), max_size=40)])
 def test_the_key_index_equals_a_search(known, others):
     known, asked = sorted(set(known)), known + others
@@ -148,7 +169,7 @@ def test_the_key_index_equals_a_search(known, others):
 def test_whole_numbers_fall_in_the_same_bins_as_floats(dtype):
     limits = np.iinfo(dtype)
     tried = [limits.min, -2, -1, 0, 3, 7, 4094, 4095, 4096, 4097, limits.max]
-    values = pa.array([None, *(n for n in tried if limits.min <= n <= limits.max)], dtype)
+    values = pa.array([None, *(n for n in tried if limits.min <= n <= limits.max)] * 9, dtype)
     encoder = BinsEncoder(
         "x", "number", np.empty(0), np.array([-1.0, 3, 4095]), np.array([0.0, 5, 4097])
     )

@@ -7,6 +7,7 @@ import torch
 
 from crossfuse.models.catalog import CATALOG
 from crossfuse.models.field_axes import FieldAxes, FieldChange
+from crossfuse.models.frozen import freeze
 from crossfuse.models.network import Inputs, Network
 from crossfuse.models.options import RowShape, SequenceOptions
 
@@ -74,3 +75,20 @@ def test_a_model_that_follows_its_fields_scores_the_same_in_another_order(option
     sums, lengths = inputs.sums[:, lookups], inputs.lengths[:, lookups]
     after = network(Inputs(sums, lengths, inputs.numbers[:, numbers], inputs.tokens))
     torch.testing.assert_close(after, before, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("unit", ["plain", "bottleneck", "inception"])
+@pytest.mark.parametrize("batch_norm", [True, False])
+def test_freezing_changes_no_output(unit, batch_norm):
+    torch.manual_seed(0)
+    options = CATALOG["drim"](
+        embedding_dim=3, hidden_layers=(32, 48, 1024), residual_unit=unit, batch_norm=batch_norm
+    )
+    towers = options.build(RowShape(4, 1, widths=(3,) * 4)).double()
+    inputs = torch.randn(9, 4, 3).double(), torch.randn(9, 1, 2).double()
+    for values in towers.parameters():
+        values.detach().add_(0.1 * torch.randn_like(values))
+    towers(*inputs)
+    expected, modules = towers.eval()(*inputs), len([*towers.modules()])
+    torch.testing.assert_close(freeze(towers)(*inputs), expected, rtol=1e-9, atol=1e-9)
+    assert len([*towers.modules()]) < modules or (unit, batch_norm) == ("plain", False)

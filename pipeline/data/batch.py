@@ -22,13 +22,19 @@ class Rows:
 
     @classmethod
     def of(cls, encoded: pa.RecordBatch) -> "Rows":
-        def matrix(dtype: type) -> np.ndarray:
-            wanted = pa.from_numpy_dtype(dtype)
-            columns = [column.to_numpy() for column in encoded.columns if column.type == wanted]
-            return np.stack(columns) if columns else np.empty((0, len(encoded)), dtype)
+        ids, floats, lists = [], [], {}
+        for place, column in enumerate(encoded.columns):
+            if isinstance(column, pa.Int32Array):
+                ids.append(column.to_numpy())
+            elif isinstance(column, pa.FloatArray):
+                floats.append(column.to_numpy())
+            else:
+                lists[place] = column
 
-        lists = {n: c for n, c in enumerate(encoded.columns) if pa.types.is_large_list(c.type)}
-        return cls(matrix(np.int32), lists, matrix(np.float32))
+        def matrix(columns: list[np.ndarray], dtype: type) -> np.ndarray:
+            return np.array(columns, dtype).reshape(len(columns), len(encoded))
+
+        return cls(matrix(ids, np.int32), lists, matrix(floats, np.float32))
 
     @classmethod
     def joined(cls, pieces: Sequence["Rows"]) -> "Rows":

@@ -104,6 +104,8 @@ class SampledColumn:
         return self._unless_leaking(found, numbers * 0)
 
     def _as_lists(self, stored: set[str]) -> ColumnProfile:
+        if not all(family.startswith("list") for family in stored):
+            raise type_change_error(self.name, self.families)
         if stored & {"list of timestamp"} or "list of list" in str(stored):
             return ColumnProfile(self.name, None, "a list of something other than ids or numbers")
         lengths = np.concatenate([list_items(raw[self.name])[1] for _, raw in self.sample])

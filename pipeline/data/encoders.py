@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from crossfuse.models.options import RowShape
 from crossfuse.pipeline.data.derived import Columns, Derived, sources_of, with_derived
-from crossfuse.pipeline.data.ids import Keys, distinct_ids, id_keys
+from crossfuse.pipeline.data.ids import Keys, canonical_ids, distinct_ids, id_keys
 from crossfuse.pipeline.data.key_index import KeyIndex
 from crossfuse.pipeline.data.lists import list_items
 from crossfuse.pipeline.data.numbers import as_floats, comparable, signed_log
@@ -22,6 +22,8 @@ UNSEEN_ROW, NULL_ROW, RESERVED_ROWS = 0, 1, 2
 # In standard deviations. One wild value must not overflow the cross network's polynomial.
 SCALED_LIMIT = 10.0
 LISTED_COUNTS = 4096
+# Up to this many rows, the time goes on the calls and not on the rows.
+FEW_ROWS = 32
 
 Kind = Literal["id", "ids", "number"]
 
@@ -157,11 +159,24 @@ class BinsEncoder(TableEncoder):
         return self._search(np.append(np.nan, np.arange(LISTED_COUNTS)))
 
     def _search(self, numbers: NDArray[np.float64]) -> NDArray[np.int32]:
-        numbers = comparable(numbers)
-        places, is_common = _find(self.common, numbers)
-        bins = len(self.common) + np.searchsorted(self.edges, numbers, side="right")
+        return self.rows_of(comparable(numbers))
+
+    def rows_of(self, rounded: NDArray[np.float64]) -> NDArray[np.int32]:
+        starts, rows = self._runs
+        return rows.take(starts.searchsorted(rounded, "right"))
+
+    @cached_property
+    def _runs(self) -> tuple[NDArray[np.float64], NDArray[np.int32]]:
+        """Where each run of numbers with one row starts, and the row of a search's result.
+
+        A common value is a run by itself. NaN sorts last, and so is the last run.
+        """
+        after = np.nextafter(self.common, np.inf)
+        starts = np.unique(np.concatenate([[-np.inf], self.edges, self.common, after]))
+        places, is_common = _find(self.common, starts)
+        bins = len(self.common) + np.searchsorted(self.edges, starts, side="right")
         rows = RESERVED_ROWS + np.where(is_common, places, bins)
-        return np.where(np.isnan(numbers), NULL_ROW, rows).astype(np.int32)
+        return np.append(starts, np.nan), np.array([NULL_ROW, *rows, NULL_ROW], np.int32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -226,9 +241,31 @@ class Encoders:
     def encode(self, raw: Columns) -> pa.RecordBatch:
         """A column for each encoder, named by its place: the lookups first, then the numbers."""
         columns = with_derived(raw, self.derived)
-        return pa.record_batch(
-            {str(n): encoder.encode(columns[encoder.column]) for n, encoder in enumerate(self.all)}
-        )
+        is_few = 0 < len(columns[self.all[0].column]) <= FEW_ROWS
+        together = self._encode_together(columns) if is_few else {}
+        arrays = [
+            together[e.column] if e.column in together else e.encode(columns[e.column])
+            for e in self.all
+        ]
+        return pa.RecordBatch.from_arrays(arrays, [*map(str, range(len(arrays)))])
+
+    def _encode_together(self, columns: Columns) -> dict[str, pa.Array]:
+        """One call hashes the ids of all the columns, and one rounds their numbers."""
+        singles = [e for e in self.lookups if isinstance(e, IdEncoder) and e.kind == "id"]
+        binned, rows = [e for e in self.lookups if isinstance(e, BinsEncoder)], []
+        if singles:
+            ids = pa.concat_arrays([canonical_ids(e.column, columns[e.column]) for e in singles])
+            keys = id_keys(ids).reshape(len(singles), -1)
+            found = np.concatenate([e.rows_of(own) for e, own in zip(singles, keys, strict=True)])
+            rows.append(np.where(_present(ids), found, NULL_ROW))
+        if binned:
+            numbers = comparable(np.array([as_floats(e.column, columns[e.column]) for e in binned]))
+            rows += [e.rows_of(own) for e, own in zip(binned, numbers, strict=True)]
+        if not rows:
+            return {}
+        every = pa.array(np.concatenate(rows, dtype=np.int32))
+        count = len(every) // len(done := [*singles, *binned])
+        return {e.column: every.slice(n * count, count) for n, e in enumerate(done)}
 
 
 def row_shape(lookups: Sequence[str], numbers: int, derived: Sequence[Derived]) -> RowShape:

@@ -15,19 +15,23 @@ _BYTE_MASKS = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 
 def distinct_ids(column: str, values: pa.Array) -> tuple[pa.Array, NDArray[np.int32]]:
     """The distinct ids as canonical bytes, and each row's index into them. Null is among them."""
+    encoded = pc.dictionary_encode(_hashable(values), null_encoding="encode")
+    return canonical_ids(column, encoded.dictionary), encoded.indices.to_numpy()
+
+
+def _hashable(values: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(values.type):
         values = values.dictionary_decode()
     if pa.types.is_string_view(values.type) or pa.types.is_binary_view(values.type):
-        values = values.cast(pa.large_binary())
-    if pa.types.is_null(values.type):
-        values = values.cast(pa.string())
-    encoded = pc.dictionary_encode(values, null_encoding="encode")
-    return _canonical(column, encoded.dictionary), encoded.indices.to_numpy()
+        return values.cast(pa.large_binary())
+    return values.cast(pa.string()) if pa.types.is_null(values.type) else values
 
 
-def _canonical(column: str, ids: pa.Array) -> pa.Array:
+def canonical_ids(column: str, ids: pa.Array) -> pa.Array:
     """42, 42.0 and "42" all become b"42". NaN is null, and booleans are 1 and 0."""
-    if pa.types.is_floating(ids.type):
+    if pa.types.is_large_string(ids.type):
+        return ids.view(pa.large_binary())
+    if pa.types.is_floating((ids := _hashable(ids)).type):
         ids = _whole_floats(column, ids)
     elif pa.types.is_boolean(ids.type):
         ids = ids.cast(pa.int8())

@@ -7,6 +7,7 @@ from crossfuse.pipeline.data.ids import Keys
 
 # Small vocabularies get more slots than keys, so that few keys share one.
 SPARE_BITS, MOST_SPARE_SLOT_BITS = 3, 20
+FEW_KEYS = 32
 
 
 class KeyIndex:
@@ -23,6 +24,9 @@ class KeyIndex:
 
     def find(self, keys: Keys) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         """Each key's place in the vocabulary, and whether it is really there."""
+        if len(keys) <= FEW_KEYS and len(self._keys):
+            places = self._keys.searchsorted(keys)
+            return places, self._keys.take(places, mode="clip") == keys
         places = self._starts.take((keys >> self._shift).view(np.int64)).astype(np.int64)
         if len(self._keys) == 0:
             return places, np.zeros(len(keys), bool)

@@ -9,6 +9,8 @@ from crossfuse.pipeline.errors import InputError
 
 def as_floats(column: str, values: pa.Array) -> NDArray[np.float64]:
     """Null becomes NaN. Text is parsed, since partition values have no other type."""
+    if pa.types.is_float64(values.type):
+        return values.to_numpy(zero_copy_only=False)
     if pa.types.is_dictionary(values.type):
         values = values.dictionary_decode()
     try:

@@ -190,12 +190,8 @@ def obstacle_to_warm_start(champion: Champion, config: Config) -> str | None:
     changed = [key for key in now if before.get(key) != now[key] and key != "dropout"]
     if changed:
         return f"model.{changed[0]} has changed"
-    networks = (
-        champion.predictor.network,
-        empty_network(champion.predictor.network.shape, config.model),
-    )
-    old, new = ({name: w.shape for name, w in each.state_dict().items()} for each in networks)
-    if old != new:
+    new = empty_network(champion.predictor.network.shape, config.model).state_dict()
+    if champion.predictor.stored_shapes != {name: weights.shape for name, weights in new.items()}:
         return "the model's code has changed"
     if not config.model.can_change_fields() and not has_same_fields(
         champion.predictor.encoders, model_fields(config)[0]

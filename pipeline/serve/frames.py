@@ -14,6 +14,13 @@ from crossfuse.pipeline.data.schema import Role, check_type, family
 from crossfuse.pipeline.data.sizes import check_sizes
 from crossfuse.pipeline.errors import InputError, did_you_mean
 
+_USUAL = {
+    ("id", pa.large_string().id),
+    ("id", pa.int64().id),
+    ("number", pa.float64().id),
+    ("number", pa.int64().id),
+}
+
 
 def columns_of(rows: Any, roles: Mapping[str, Role]) -> dict[str, pa.Array]:
     names, cells = _opened(rows)
@@ -55,7 +62,10 @@ def parents(column: str) -> list[str]:
 def _opened(rows: Any) -> tuple[list[str], Callable[[str], Any]]:
     """The columns' names, and how to get one."""
     if isinstance(rows, pd.DataFrame):
-        return rows.columns.tolist(), rows.__getitem__
+        names = rows.columns.tolist()
+        places = {name: place for place, name in enumerate(names)}
+        # The public way builds a Series for each column, which takes longer than scoring a row.
+        return names, lambda name: rows._get_column_array(places[name])
     if isinstance(rows, pa.Table | pa.RecordBatch):
         return rows.column_names, rows.column
     if type(rows).__module__.startswith("polars.") and hasattr(rows, "get_column"):
@@ -96,15 +106,8 @@ def _as_arrow(column: str, values: Any) -> pa.Array:
     if isinstance(values, str | bytes) or not hasattr(values, "__len__"):
         raise InputError(f"Column {column!r} must be a list, with a value for each row.")
     try:
-        if isinstance(values, pd.Series):
-            is_numpy = isinstance(values.dtype, np.dtype)
-            values = (
-                values.to_numpy()
-                if is_numpy
-                else values.array.__arrow_array__()
-                if hasattr(values.array, "__arrow_array__")
-                else values
-            )
+        if hasattr(values, "__arrow_array__"):
+            values = values.__arrow_array__()
         if not isinstance(values, pa.Array | pa.ChunkedArray):
             try:
                 values = pa.array(values, from_pandas=True)
@@ -145,6 +148,8 @@ def _checked(column: str, values: pa.Array, role: Role) -> pa.Array:
     if values.null_count == len(values):
         return pa.nulls(len(values))
     check_sizes(column, values)
+    if (role, values.type.id) in _USUAL:
+        return values
     # Numbers may come as strings, and the encoders parse them. So may a text that is all digits.
     if (role, family(values.type)) == ("text", "integer"):
         return values.cast(pa.string())

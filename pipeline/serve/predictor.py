@@ -9,8 +9,10 @@ import safetensors.torch
 import torch
 from numpy.typing import NDArray
 from safetensors import SafetensorError
+from torch import Tensor
 
-from crossfuse.models.cin import CIN
+from crossfuse.models.catalog import own_package
+from crossfuse.models.frozen import freeze
 from crossfuse.models.network import Inputs, Network
 from crossfuse.pipeline.data.batch import Rows, make_batch, padded_tokens
 from crossfuse.pipeline.data.dataset import Dataset
@@ -46,9 +48,10 @@ class Predictor:
         with torch.random.fork_rng(devices=[]):
             self.network = Network(blueprint.shape, blueprint.options).eval()
         self.network.load_state_dict(towers)
-        for module in self.network.modules():
-            if isinstance(module, CIN):
-                module.freeze()
+        self.stored_shapes = {name: weights.shape for name, weights in towers.items()}
+        # A user's own towers may reach into the layers that this replaces.
+        if not own_package(blueprint.options.type):
+            freeze(self.network)
 
         for encoder, stored in zip(self.encoders.tables, self.tables, strict=True):
             field = self.encoders.lookups.index(encoder)
@@ -61,6 +64,8 @@ class Predictor:
 
     def outputs(self, raw: Columns) -> NDArray[np.float32]:
         """[rows, labels]: logits, or amounts."""
+        if not self.encoders.derived:
+            return self.outputs_of(self.encoders.encode(raw))
         rows = pa.record_batch({column: raw[column] for column in self.encoders.roles})
         pieces = map(self.encoders.encode, in_pieces(rows, self.encoders.derived))
         none = np.empty((0, len(self.target.each)), np.float32)
@@ -106,23 +111,24 @@ class Predictor:
         shape, widths = self.network.shape, self.blueprint.widths
         batch = make_batch(Rows.of(encoded), shape, len(encoded))
         widest, linear = max(shape.widths, default=0), self.network.linear_columns
-        ids, lengths, tokens = batch.ids.numpy(), batch.lengths.numpy(), []
-        edges = [0, *lengths.sum(1).cumsum().tolist()]
-        sums = np.zeros((batch.rows, shape.bags, widest + linear), np.float32)
-        for field, table in enumerate(self.encoders.table_of_field):
-            rows, width = (
-                self.tables[table].rows(ids[edges[field] : edges[field + 1]]),
-                widths[field],
-            )
-            if field >= shape.bags:
-                tokens.append(torch.from_numpy(rows[:, :width]))
-                continue
-            if len(rows) > len(sums):
-                bags = torch.repeat_interleave(batch.lengths[field].long())
-                total = torch.zeros(len(sums), rows.shape[1])
-                rows = total.index_add_(0, bags, torch.from_numpy(rows)).numpy()
-            sums[:, field, :width] = rows[:, :width]
-            sums[:, field, widest:] = rows[:, width : width + linear]
+        ids = batch.ids.numpy()
+        edges = [0, *batch.lengths.numpy().sum(1).cumsum().tolist()]
+        tables = [self.tables[table] for table in self.encoders.table_of_field]
+        found = [t.rows(ids[a:b]) for t, a, b in zip(tables, edges, edges[1:], strict=False)]
+        tokens = [torch.from_numpy(found[n][:, : widths[n]]) for n in range(shape.bags, len(found))]
+        bags = [
+            _summed(rows, batch.lengths[field]) if len(rows) > len(encoded) else rows
+            for field, rows in enumerate(found[: shape.bags])
+        ]
+        if {*widths[: shape.bags]} == {widest}:
+            sums = np.concatenate(bags, 1).reshape(len(encoded), len(bags), bags[0].shape[1])[
+                ..., : widest + linear
+            ]
+        else:
+            sums = np.zeros((len(encoded), shape.bags, widest + linear), np.float32)
+            for field, (rows, width) in enumerate(zip(bags, widths, strict=False)):
+                sums[:, field, :width] = rows[:, :width]
+                sums[:, field, widest:] = rows[:, width : width + linear]
         padded, counts = torch.zeros(batch.rows, 0, 0, 0), batch.lengths[shape.bags :]
         if tokens:
             padded = padded_tokens(torch.cat(tokens), counts, int(counts.max()))
@@ -135,6 +141,11 @@ class Predictor:
             rows = self.inputs(encoded.slice(start, BATCH_ROWS))
             outputs[start : start + BATCH_ROWS] = self.network(rows).numpy()
         return outputs
+
+
+def _summed(rows: np.ndarray, lengths: Tensor) -> np.ndarray:
+    total, bags = torch.zeros(len(lengths), rows.shape[1]), torch.repeat_interleave(lengths.long())
+    return total.index_add_(0, bags, torch.from_numpy(rows)).numpy()
 
 
 def answer_names(target: Target) -> list[tuple[str, str | None]]:

@@ -30,6 +30,7 @@ class StoredTable:
             for state in (WEIGHTS, ROW_SCALES, COLUMN_SCALES)
         )
         self.is_int8 = any(values.dtype == np.int8 for values in blocks.values())
+        self._only = next(iter(blocks.values())) if len(blocks) == 1 else None
         self.bytes = sum(values.nbytes for values in blocks.values())
 
     def is_whole(self, rows: int, width: int) -> bool:
@@ -37,6 +38,8 @@ class StoredTable:
         return sizes == (rows * width, rows * self.is_int8, width * self.is_int8)
 
     def rows(self, ids: np.ndarray) -> NDArray[np.float32]:
+        if self._only is not None:
+            return self._only.take(ids, 0)
         values = self.codes.rows(ids)
         if not self.is_int8:
             return values

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from runpy import run_path
 
+import torch
 from fuxictr.features import FeatureMap
 from fuxictr.pytorch.dataloaders.npz_dataloader import NpzDataLoader
 from fuxictr.pytorch.torch_utils import seed_everything
@@ -12,6 +13,8 @@ from fuxictr.pytorch.torch_utils import seed_everything
 
 def main():
     source, found, task = Path(*sys.argv[1:3]), Path(sys.argv[3]), json.loads(sys.argv[4])
+    # Products of embeddings that the penalty has shrunk would crawl as denormals.
+    torch.set_flush_denormal(True)
     seed_everything(task["seed"])
     features = FeatureMap(found.stem, str(found.parent))
     for place, rows in enumerate(task["sizes"]):

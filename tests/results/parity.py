@@ -24,6 +24,10 @@ from crossfuse.pipeline.train.cluster import ray_session
 from crossfuse.pipeline.train.prepare import check_data
 
 PENALTIES = (0.001, 0.01, 0.1, 1, 10)
+# Its CIN would spend most of its time getting the same pages from the kernel again.
+KEEP_FREED_MEMORY = dict.fromkeys(
+    ["MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"], str(1 << 31)
+)
 
 
 class FuxiCTR:
@@ -49,7 +53,11 @@ class FuxiCTR:
             task = self._shared | vars(options) | {"penalty": penalty, "seed": seed}
             script = Path(__file__).with_name("fuxictr_fit.py")
             source = [self._checkout, FUXICTR_MODELS[model]]
-            subprocess.run([self._python, script, *source, found, json.dumps(task)], check=True)
+            subprocess.run(
+                [self._python, script, *source, found, json.dumps(task)],
+                env=os.environ | KEEP_FREED_MEMORY,
+                check=True,
+            )
         return json.loads(found.read_text())
 
     def penalty(self):

@@ -1,0 +1,62 @@
+"""Rewrites a trained network to score with fewer operations, and so a single row sooner."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from crossfuse.models.batch_norm import EPSILON, GlobalBatchNorm
+from crossfuse.models.cin import CIN
+from crossfuse.models.residual import CELLS, GRID, OnGrid
+
+# The matrix of a wider convolution would take longer than the calls that it saves.
+MOST_GRID_VALUES = 512
+
+
+@torch.no_grad()
+def freeze(module: nn.Module) -> nn.Module:
+    """It changes `module`, which must be in evaluation mode and can't be trained afterwards."""
+    for name, child in module.named_children():
+        setattr(module, name, freeze(child))
+    if isinstance(module, CIN):
+        module.freeze()
+    if isinstance(module, OnGrid) and max(module.sizes) <= MOST_GRID_VALUES:
+        return _DenseGrid(module)
+    if type(module) is nn.Sequential and len(module) == 2:
+        first, norm = module
+        if isinstance(first, nn.Linear | nn.Conv2d) and isinstance(norm, GlobalBatchNorm):
+            return _with_norm(first, norm)
+    return module
+
+
+def _with_norm(layer: nn.Linear | nn.Conv2d, norm: GlobalBatchNorm) -> nn.Module:
+    assert layer.bias is None
+    scale = norm.weight.double() * torch.rsqrt(norm.running_var.double() + EPSILON)
+    layer.weight.copy_(layer.weight * scale.view(-1, *[1] * (layer.weight.dim() - 1)))
+    layer.bias = nn.Parameter((norm.bias - norm.running_mean * scale).to(layer.weight.dtype))
+    return layer
+
+
+class _DenseGrid(nn.Module):
+    """On so small a grid, each convolution is one small matrix on the flat cells."""
+
+    def __init__(self, branch: OnGrid) -> None:
+        super().__init__()
+        _, paths, up, _ = branch
+        layers = [[*path.children()] for path in paths.children()]
+        downs, middles = ([_as_matrix(path[place]) for path in layers] for place in (0, 2))
+        self._layers = [
+            (torch.cat([w for w, _ in downs]), torch.cat([b for _, b in downs])),
+            (torch.block_diag(*(w for w, _ in middles)), torch.cat([b for _, b in middles])),
+            _as_matrix(up),
+        ]
+
+    def forward(self, x: Tensor) -> Tensor:
+        down, middle, up = self._layers
+        return F.linear(F.linear(F.linear(x, *down).relu_(), *middle).relu_(), *up)
+
+
+def _as_matrix(layer: nn.Module) -> tuple[Tensor, Tensor]:
+    assert isinstance(layer, nn.Conv2d) and layer.bias is not None
+    units = torch.eye(layer.in_channels * CELLS, dtype=layer.weight.dtype)
+    answers = F.conv2d(units.view(len(units), -1, GRID, GRID), layer.weight, None, 1, layer.padding)
+    return answers.flatten(1).T.contiguous(), layer.bias.detach().repeat_interleave(CELLS)
