@@ -19,7 +19,7 @@ def of_convert(result: "ConvertResult") -> str:
         lines.append(f"and {more:,} more")
     lines += ["", f"Wrote {counted(result.rows, 'row')}{days} to {result.output}."]
     if idle := result.skipped["empty_or_header"]:
-        lines.append(f"Skipped {counted(idle, 'line')} with only delimiters, or the header again.")
+        lines.append(f"Skipped {counted(idle, 'line')} with no values, or the header again.")
     then = command("init", result.output, "--label", "COLUMN", "-o", "config.yaml")
     return "\n".join([*lines, f"Next: {then}"])
 

@@ -14,7 +14,6 @@ from crossfuse.pipeline.data.column_profile import ColumnProfile
 from crossfuse.pipeline.data.dataset import open_dataset, refuse_as_output
 from crossfuse.pipeline.data.holdout import choose_holdout
 from crossfuse.pipeline.data.profile import profile_columns
-from crossfuse.pipeline.data.schema import column_families
 from crossfuse.pipeline.data.split import count_split
 from crossfuse.pipeline.data.target import Target, find_target
 from crossfuse.pipeline.errors import InputError
@@ -81,10 +80,8 @@ def init(
         count_split(dataset, target)
     if time is not None:
         choose_holdout(dataset, 0.1, time)
-    left_out = [*ignore, *preset.ignore]
-    # A column that only orders the rows has no hour, and would be a row id or a drifting number.
-    if time and not column_families(dataset, time).keys() & {"timestamp"}:
-        left_out.append(time)
+    # The rows that validate come after those that train, so their hours or weekdays may be new.
+    left_out = [*ignore, *preset.ignore, *([time] if time and time not in keep else [])]
     kinds: dict[str, Any] = {c: kind for kind, columns in preset.kinds.items() for c in columns}
     kinds = {c: kinds[c] for c in kinds if c not in (*left_out, *labels)}
     profiles = profile_columns(dataset, target, left_out, kinds | dict.fromkeys(text, "text"), keep)

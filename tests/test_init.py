@@ -20,6 +20,7 @@ def test_kinds_and_left_out_columns(tmp_path):
         "request": [f"r{n}" for n in range(1000)],
         "constant": [7] * 1000,
         "nothing": [None] * 1000,
+        "empty": [[]] * 1000,
         "nested": [{"a": 1, "b": f"b{n % 3}"} for n in range(1000)],
         "counter": np.random.default_rng(0).permutation(1000),
         "paid": [True, False] * 500,
@@ -31,7 +32,16 @@ def test_kinds_and_left_out_columns(tmp_path):
     numbers = dict.fromkeys(["price", "age", "views", "paid"], "number")
     ids = dict.fromkeys(["site", "user_id", "nested.b"], "id")
     assert result.features == {"tags": "ids", "when": "time"} | ids | numbers
-    left_out = ["request", "constant", "nothing", "nested.a", "counter", "day", "__index_level_0__"]
+    left_out = [
+        "request",
+        "constant",
+        "nothing",
+        "empty",
+        "nested.a",
+        "counter",
+        "day",
+        "__index_level_0__",
+    ]
     assert list(result.left_out) == left_out
     job = make_job(tmp_path / "c.yaml")
     assert (job.config.name, job.config.data.positive) == ("ads", "1")

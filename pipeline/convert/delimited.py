@@ -48,8 +48,8 @@ def delimited_rows(
 
 
 def holds_no_data(rows: pa.Table, header: list[str]) -> pa.ChunkedArray:
-    """Marks the rows of bare delimiters, and the headers of files that were joined end to end."""
-    is_blank = reduce(pc.and_, (column.is_null() for column in rows.columns))
+    """Marks the rows of bare delimiters or dashes, and the headers of files that were joined."""
+    is_blank = reduce(pc.and_, (pc.equal(cells, "-").fill_null(True) for cells in rows.columns))
     named = (pc.equal(cells, name) for cells, name in zip(rows, header, strict=True) if name)
     return pc.or_(is_blank, reduce(pc.and_, named).fill_null(False))
 

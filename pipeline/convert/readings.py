@@ -11,7 +11,8 @@ from crossfuse.pipeline.convert.source import database
 from crossfuse.pipeline.errors import InputError
 
 # These mean null among numbers or times. Among other texts they are themselves.
-MISSING = ["", "na", "n/a", "nan", "nat", "null", "none", "\\n", "?", "-", "#n/a"]
+MISSING = ["", "na", "n/a", "nan", "nat", "null", "none", "\\n", "?", "-"]
+MISSING += ["#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"]
 NAIVE, ZONED = pa.timestamp("us"), pa.timestamp("us", "UTC")
 _SPACES = " '\u00a0\u202f\u2019"
 _CLOCKS = ("%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M %p", "%I:%M:%S %p")

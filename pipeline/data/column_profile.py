@@ -63,6 +63,8 @@ class SampledColumn:
         if stored & {"timestamp", "date"}:
             check_columns(self.dataset, {self.name: "time"})
             return self._as_time()
+        if not stored and any(pa.types.is_nested(raw[self.name].type) for _, raw in self.sample):
+            return ColumnProfile(self.name, None, "lists with nothing in them")
         if any(family.startswith("list") for family in stored):
             return self._as_lists(stored)
         named_as_id = bool(_ID_NAME.search(self.name))

@@ -110,8 +110,8 @@ def _present(column: str, values: pa.Array, feature: FeatureConfig) -> tuple[np.
     """The values that aren't null, and how many rows have none."""
     kind = feature.kind
     if kind == "time":
-        # The weekday differs from each day to the next.
-        values = pc.hour(as_timestamps(column, values))
+        # Only its nulls are watched. Times are new each day, and a sample's hours are not even.
+        values = pc.multiply(pc.hour(as_timestamps(column, values)), 0)
     elif feature.separator:
         values = split_lists(column, values, feature.separator)
     elif feature.length:
