@@ -67,7 +67,7 @@ def init(
         list[str] | None, Option(metavar="COL", help="A column to leave out. Repeat for more.")
     ] = None,
     keep: Annotated[
-        list[str] | None, Option(metavar="COL", help="Keep it, though it seems a leak or a row id.")
+        list[str] | None, Option(metavar="COL", help="A column to use, though it seems a leak.")
     ] = None,
     text: Annotated[
         list[str] | None, Option(metavar="COL", help="A column of text. Repeat for more.")

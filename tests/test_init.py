@@ -49,6 +49,14 @@ def test_kinds_and_left_out_columns(tmp_path):
     assert job.valid.rows == pytest.approx(100, abs=30)
 
 
+def test_a_time_in_the_first_days_of_a_growing_data_set_is_left_out(tmp_path):
+    rows = clicks(48).append_column("at", [np.arange(48).astype("datetime64[h]").astype("M8[s]")])
+    daily, whole = write(tmp_path / "date=1970-01-01/f", rows), write(tmp_path / "f", rows)
+    assert "weekdays" in crossfuse.init(daily, "click", tmp_path / "a").left_out["at"]
+    assert "at" in crossfuse.init(daily, "click", tmp_path / "b", keep=["at"]).features
+    assert "at" in crossfuse.init(whole, "click", tmp_path / "c").features
+
+
 def test_what_strings_and_lists_hold(tmp_path):
     random, rows = np.random.default_rng(0), 600
     words = ["the", "room", "was", "clean,", "but", "noisy", "at", "night", "and", "small"]

@@ -25,6 +25,7 @@ MAX_VOCABULARY = 1 << 21
 MAX_HASHED = 1 << 22
 # A column is taken for constant only after all of it is read, and so only up to this size.
 CONSTANT_ROWS = 50_000_000
+SIX_DAYS = 6 * 86_400e6
 _ID_NAME = re.compile(r"(^|[^a-zA-Z])(?i:id|uid|uuid|key|code|zip|sku)$|[a-z](Id|ID)$")
 _TIME_NAME = re.compile(
     r"(^|[^a-zA-Z])(?i:time|timestamp|ts|at|date|epoch)(_[mun]?s)?$|[a-z](Time|At)$"
@@ -102,6 +103,11 @@ class SampledColumn:
         numbers = as_floats(self.name, times.cast(pa.int64()))
         if len(times.cast(pa.timestamp("s"), safe=False).unique()) == 1:
             return self._constant({"kind": "time"})
+        folders = self.dataset.files[0].partitions.values()
+        is_daily = any(re.match(_DATE_FOLDER, value or "") for value in folders)
+        if is_daily and np.nanmax(numbers) - np.nanmin(numbers) < SIX_DAYS and not self.is_kept:
+            note = "a time within one week, so the next days would bring weekdays never learnt"
+            return ColumnProfile(self.name, None, note)
         found = ColumnProfile(self.name, {"kind": "time"}, "read as its hour and its weekday")
         return self._unless_leaking(found, numbers * 0)
 
