@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import numpy as np
 import pyarrow.compute as pc
 import pytest
 from samples import click_config, clicks, write
@@ -11,6 +12,8 @@ from training import train
 
 import crossfuse
 from crossfuse.pipeline.config_file import load_config
+from crossfuse.pipeline.data.scorecard import Scorecard
+from crossfuse.pipeline.data.target import Target
 from crossfuse.pipeline.tracking.run import Run, folder_of_run
 from crossfuse.pipeline.tracking.store import connect
 from crossfuse.pipeline.train.events import Progress
@@ -119,3 +122,24 @@ def test_replayed_steps_reach_mlflow_once_in_one_run(stored):
     curve = driver.client.get_metric_history(run.info.run_id, "train_loss")
     assert sorted(point.step for point in curve) == [10, 20, 30, 40, 50]
     assert folder_of_run(run.info.run_id) == str(stored.folder.root)
+
+
+def test_names_fit_mlflow_s_limits_and_stay_apart(stored):
+    labels = ["paid $", "paid €", "x" * 300, "x" * 301]
+    card = Scorecard(Target("y", None, None, others=tuple(Target(n, None, None) for n in labels)))
+    card.update(np.ones((2, 5)), np.arange(5.0) * np.ones((2, 1)), np.ones(2))
+    stored.record.parent = "study", "model.hidden_layers=" + "[256]," * 60
+    run = Run(stored)
+    for name, value in card.metrics([0] * 5).items():
+        run.client.log_metric(run.info.run_id, f"epoch_valid_{name}", value or 0)
+    logged = run.client.get_run(run.info.run_id).data.metrics
+    assert sorted(logged[name] for name in logged if name.endswith("mae")) == [0, 1, 1, 2, 3]
+    assert len(run.info.run_name) == 250
+
+
+def test_a_model_past_the_registry_s_first_page_is_suggested():
+    client = connect()
+    for name in [*(f"a{number}" for number in range(100)), "purchases"]:
+        client.create_registered_model(name)
+    with pytest.raises(crossfuse.InputError, match="Did you mean 'purchases'"):
+        crossfuse.status("purchase")

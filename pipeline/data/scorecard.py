@@ -41,9 +41,17 @@ class Scorecard:
     def metrics(self, thresholds: Sequence[float]) -> dict[str, float | None]:
         """The first label's have plain names, and another's start with its own."""
         found: dict[str, float | None] = {}
-        for place, (target, tally) in enumerate(zip(self._target.each, self.tallies, strict=True)):
-            # MLflow takes few other characters in a metric's name.
-            prefix = re.sub(r"\W", "_", target.label) + "_" if place else ""
+        for place, (prefix, tally) in enumerate(zip(self._prefixes(), self.tallies, strict=True)):
             own = tally.metrics(thresholds[place]) if isinstance(tally, Scores) else tally.metrics()
             found |= {prefix + name: value for name, value in own.items()}
         return found
+
+    def _prefixes(self) -> list[str]:
+        """MLflow takes few other characters in a metric's name, and at most 250."""
+        prefixes = [""]
+        for target in self._target.others:
+            prefix = re.sub(r"\W", "_", target.label)[:100] + "_"
+            while prefix in prefixes:
+                prefix += "_"
+            prefixes.append(prefix)
+        return prefixes

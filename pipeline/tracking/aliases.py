@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
 from crossfuse.pipeline.errors import InputError, did_you_mean
-from crossfuse.pipeline.tracking.store import connect, require_embedded_store
+from crossfuse.pipeline.tracking.store import connect, every_page, require_embedded_store
 
 if TYPE_CHECKING:
     from mlflow.entities.model_registry import ModelVersion, RegisteredModel
@@ -35,7 +35,7 @@ class Registry:
         require_embedded_store(f"The model {name!r} can't be found")
         registry = cls(name)
         if registry._model() is None:
-            known = [model.name for model in registry.client.search_registered_models()]
+            known = [model.name for model in every_page(registry.client.search_registered_models)]
             raise InputError(f"No model called {name!r} is registered.{did_you_mean(name, known)}")
         return registry
 
@@ -59,7 +59,7 @@ class Registry:
 
     def versions(self) -> "list[ModelVersion]":
         """The newest first."""
-        found = self.client.search_model_versions(f"name = {self.name!r}")
+        found = every_page(self.client.search_model_versions, f"name = {self.name!r}")
         return sorted(found, key=lambda version: -int(version.version))
 
     def has_reigned(self, uri: str) -> bool:

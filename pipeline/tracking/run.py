@@ -49,6 +49,8 @@ if TYPE_CHECKING:
     from mlflow.entities import RunInfo
 
 MAX_TEXT_LENGTH = 5000
+# PostgreSQL and MySQL refuse a longer name, which MLflow itself lets through.
+MAX_TITLE_LENGTH = 250
 MAX_BATCH_METRICS = 1000
 KEY_TAG, FOLDER_TAG, NIGHT_TAG = "crossfuse.key", "crossfuse.folder", "night.date"
 FOLDERS_FILE = "train_folders.json"
@@ -98,7 +100,7 @@ class Run:
             title = f"night {night.date}" if night else config["model"]["type"]
             if self._record.parent:
                 tags["mlflow.parentRunId"], title = self._record.parent
-            run = client.create_run(experiment, self._began, tags, title)
+            run = client.create_run(experiment, self._began, tags, title[:MAX_TITLE_LENGTH])
         if not self._record.parent:
             log.info(RUN_ANNOUNCEMENT + (run_link(experiment, run.info.run_id) or run.info.run_id))
         return run.info

@@ -3,9 +3,9 @@
 import fcntl
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import quote
 
 from crossfuse.pipeline.credentials import redacted
@@ -14,6 +14,9 @@ from crossfuse.pipeline.files import home
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.store.entities import PagedList
+
+Found = TypeVar("Found")
 
 # Starts the log line that names a job's run. `submit` reads it.
 RUN_ANNOUNCEMENT = "MLflow run: "
@@ -95,3 +98,10 @@ def describe(error: Exception) -> str:
     if "Max retries exceeded" in text:
         return redacted(f"The MLflow store {store} doesn't answer.")
     return redacted(f"The MLflow store {store} failed: {text}")[:600] + "."
+
+
+def every_page(search: "Callable[..., PagedList[Found]]", *arguments: str) -> list[Found]:
+    found = list(page := search(*arguments))
+    while page.token:
+        found += (page := search(*arguments, page_token=page.token))
+    return found
