@@ -12,8 +12,8 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import torch
-from quality import write_splits
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
@@ -44,6 +44,14 @@ class RoundedProducts(TorchDispatchMode):
     def _product(self, function, arguments):
         exact = function(*tree_map_only(torch.Tensor, torch.Tensor.float, arguments))
         return tree_map_only(torch.Tensor, lambda t: t.to(arguments[0].dtype), exact)
+
+
+def write_splits(data, folder):
+    """The split of docs/results.md."""
+    rows, splits = pq.read_table(data), {"train": range(8), "valid": [8], "test": [9]}
+    for split, places in splits.items():
+        pq.write_table(rows.filter(np.isin(np.arange(len(rows)) % 10, places)), folder / split)
+    return {split: folder / split for split in splits}
 
 
 def auc_of(config, overrides, device):

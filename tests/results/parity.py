@@ -1,9 +1,10 @@
 """Test AUC of our untouched DCN and xDeepFM, beside FuxiCTR's. Run it again to go on.
 
-python tests/results/parity.py --adult A --credit B --criteo C --peers PYTHON --fuxictr CHECKOUT
+python tests/results/parity.py --peers PYTHON --fuxictr CHECKOUT --adult A --credit B --criteo C
 
-FuxiCTR gets the ids of our encoders, and our layers, dropout and batch size, so that only the
-training differs. Its penalty on the tables is the best of several on the validation rows.
+Any set may be left out. FuxiCTR gets the ids of our encoders, and our layers, dropout and batch
+size, so that only the training differs. Its penalty on the tables is the best of several on the
+validation rows.
 """
 
 import argparse
@@ -71,13 +72,13 @@ class FuxiCTR:
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for name in (*TABLES, "peers", "fuxictr"):
-        parser.add_argument(f"--{name}", required=True)
+        parser.add_argument(f"--{name}", required=name not in TABLES)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--work", type=Path, default=Path(".crossfuse/results"))
     options = parser.parse_args()
     os.environ["CROSSFUSE_HOME"] = str(work := options.work.resolve())
     with ray_session(1):
-        for name in TABLES:
+        for name in filter(vars(options).get, TABLES):
             data = DataSet(name, getattr(options, name), work)
             peer = FuxiCTR(data, options.peers, options.fuxictr)
             ours = experiments.run(data, experiments.untouched(data, FUXICTR_MODELS), options.seeds)
