@@ -118,7 +118,7 @@ def _plan(
     sweep: Sequence[str],
     restart: bool,
 ) -> tuple[Study, list[_Group]]:
-    space, study, groups, used = parse_sweeps(sweep), None, {}, {"model.type"}
+    space, planned, used = parse_sweeps(sweep), {}, {"model.type"}
     section = overridden_tree(path, overrides).get("model")
     given = {f"model.{key}" for key in section} if isinstance(section, dict) else set()
     models = models or [load_config(path, overrides).model.type]
@@ -129,18 +129,22 @@ def _plan(
             used |= (own := {f"model.{key}" for key in model_keys(config.model)})
             shown = {k: v for k, v in setting.values.items() if k in own or k[:6] != "model."}
             name = " ".join([model, *(f"{k.rpartition('.')[2]}={v}" for k, v in shown.items())])
-            study, trials = study or Study("compare", config, restart), []
-            for seed in range(config.train.seed, config.train.seed + seeds):
-                seeded = {"train": config.train.model_copy(update={"seed": seed})}
-                trials.append(study.trial(f"{name}, seed {seed}", config.model_copy(update=seeded)))
-            groups[name] = _Group(name, shown, sorted(given - own), trials)
+            planned[name] = config, _Group(name, shown, sorted(given - own), [])
     for key in (*space, *(override.partition("=")[0] for override in overrides)):
         if key.startswith("model.") and key not in used:
             raise InputError(f"{key} has no effect on {', '.join(models)}. Remove it.")
-    assert study is not None
-    if any(key.startswith("data.train") for key in space) and not study.config.data.valid:
+    first, _ = next(iter(planned.values()))
+    if any(key.startswith("data.train") for key in space) and not first.data.valid:
         raise InputError("To sweep data.train, set data.valid, so that every run has the same.")
-    return study, list(groups.values())
+    # Last, so that a mistyped command restarts nothing.
+    study = Study("compare", first, restart)
+    for name, (config, group) in planned.items():
+        for seed in range(config.train.seed, config.train.seed + seeds):
+            seeded = {"train": config.train.model_copy(update={"seed": seed})}
+            group.trials.append(
+                study.trial(f"{name}, seed {seed}", config.model_copy(update=seeded))
+            )
+    return study, [group for _, group in planned.values()]
 
 
 def _entries(groups: Sequence[_Group]) -> list[Entry]:

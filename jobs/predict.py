@@ -71,7 +71,7 @@ def predict(
         made, roles = stack.enter_context(workshop(str(output))), predictor.encoders.roles
         if dataset is None:
             dataset = stack.enter_context(
-                converted(str(data), paths, spelling, roles, made.parent, keep)
+                converted(str(data), paths, spelling, predictor.blueprint, made.parent, keep)
             )
         check_columns(dataset, roles)
         schema = output_schema(predictor, dataset, keep)

@@ -135,6 +135,10 @@ def test_values(convert, cells, expected):
         ('n,x\n1,"3,7"\n', "--text x", {"text": ["x"]}, "3,7"),
         ("1,a\n2,b\n", "--columns", {"columns": ["n", "x"]}, "a"),
         ("ham\thi\nham\tyo\n", "--columns", {"columns": ["n", "x"]}, "hi"),
+        ("0,a\nNA,b\n3,c\n", "--columns", {"columns": ["n", "x"]}, "a"),
+        ("2024-01-01,a\n2024-01-02,b\n", "--columns", {"columns": ["n", "x"]}, "a"),
+        ("Clicks,January\nn,x\n1,a\n2,b\n", "--header-line N", {"header_line": 2}, "a"),
+        ("n,x\n1,24/01/15\n", "--date-format", {"date_format": "%y/%m/%d"}, dt.date(2024, 1, 15)),
         ("2019,x\n1,a\n", "--header-line 1", {"header_line": 1}, "a"),
         ('n,x\n1,"a\n2,b\n3,c\n', "--no-quotes", {"quotes": False}, '"a'),
     ],
@@ -143,6 +147,32 @@ def test_what_is_ambiguous_is_refused_with_the_flag(convert, text, words, option
     with pytest.raises(crossfuse.InputError, match=words):
         convert(text)
     assert convert(text, **options)["x"][0].as_py() == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "flag", "options", "expected"),
+    [
+        ("n,x\n1,101 205\n2,333\n", "--text x", {"text": ["x"]}, ["101 205", "333"]),
+        ('n\tx\n1\t"a\n2\tb"\n3\tc\n', "--no-quotes", {"quotes": False}, ['"a', 'b"', "c"]),
+    ],
+)
+def test_a_doubtful_reading_warns_with_the_flag(convert, caplog, text, flag, options, expected):
+    assert convert(text, **options)["x"].to_pylist() == expected
+    assert not caplog.text
+    convert(text)
+    assert flag in caplog.text
+
+
+def test_an_option_without_effect_is_refused(convert):
+    with pytest.raises(crossfuse.InputError, match="No column is all in"):
+        convert("n,x\n1,20240115\n", date_format="%Y%m%d")
+    with pytest.raises(crossfuse.InputError, match="no effect"):
+        convert('{"x": 1}\n', "in.jsonl", decimal=",")
+
+
+def test_an_empty_object_is_null(convert, small_chunks):
+    text = '{"n": 1, "m": {}}\n' * 300 + '{"n": 2, "m": {"a": 3}}\n'
+    assert convert(text, "in.jsonl").to_pylist()[-2:] == [{"n": 1, "m.a": None}, {"n": 2, "m.a": 3}]
 
 
 def test_one_column_settles_another(convert):
@@ -232,6 +262,9 @@ def test_days(tmp_path, monkeypatch, small_chunks):
     assert pq.read_table(days / "date=2026-01-03")["n"].to_pylist() == [*range(1, 900, 3)]
     assert (days / "date=2026-01-03/_SUCCESS").exists()
 
+    path.write_text("n,at\n1,2026010100\n2,2026010223\n")
+    with pytest.raises(crossfuse.InputError, match="--date-format"):
+        crossfuse.convert(path, days, time="at")
     path.write_text("n,at\n1,26010100\n2,26010223\n")
     with pytest.raises(crossfuse.InputError, match="no Unix time"):
         crossfuse.convert(path, days, time="at")

@@ -76,6 +76,7 @@ def test_what_strings_and_lists_hold(tmp_path):
         "seen": seconds.astype("datetime64[s]").astype(str),
         "event_ts": seconds * 1000,
         "bytes": seconds,
+        "log_time": 2026010100 + 100 * (seconds % 25) + seconds % 2,
         "embedding": random.normal(size=(rows, 4)).tolist(),
         "ragged": [[0.5] * n for n in random.integers(5, size=rows)],
         "items": [[float(n)] * n for n in random.integers(5, size=rows)],
@@ -86,7 +87,7 @@ def test_what_strings_and_lists_hold(tmp_path):
     assert {c: f.separator or f.length or f.kind for c, f in features.items()} == {
         **{"genres": "|", "viewed": ",", "topics": " ", "review": "text", "评论": "text"},
         **{"city": "id", "job": "id", "seen": "time", "event_ts": "time", "bytes": "number"},
-        **{"embedding": 4, "items": "ids"},
+        **{"embedding": 4, "items": "ids", "log_time": "number"},
     }
 
 

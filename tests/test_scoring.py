@@ -260,3 +260,19 @@ def test_starting_the_command_line_imports_nothing_heavy():
     code = "import sys, crossfuse.jobs.cli; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert not loaded & {"torch", "ray", "mlflow", "pandas", "pyarrow", "numpy", "duckdb"}
+
+
+def test_a_text_file_s_ids_and_keys_are_read_as_they_were_written(tmp_path, caplog):
+    sites = ["none", "2.0", "1.10", "7"]
+    rows = pa.table({"site": sites * 50, "shop": [1, 2, None, 4] * 50, "click": [0, 1] * 100})
+    write(tmp_path / "train", rows)
+    model = untrained(write_config(tmp_path, {"site": "id", "shop": "id"}))
+    text = "site,shop,key,n\nnone,1.0,1.10,5\n2.0,2,1.1,6\n,,,\n1.10,NA,NA,7\n7,4,01/02/2024,8\n"
+    (tmp_path / "new.csv").write_text(text)
+    crossfuse.predict(model, tmp_path / "new.csv", tmp_path / "out.parquet", keep=["key", "n"])
+    found = pq.read_table(tmp_path / "out.parquet").to_pydict()
+    assert found["score"] == pytest.approx(
+        crossfuse.load(model).predict(rows[:4])["score"].to_pylist()
+    )
+    assert (found["key"], found["n"]) == (["1.10", "1.1", "NA", "01/02/2024"], [5, 6, 7, 8])
+    assert "1 blank row(s)" in caplog.text

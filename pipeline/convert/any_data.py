@@ -1,7 +1,8 @@
 """Opens Parquet as it is, and text files through a converted copy."""
 
+import logging
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -9,9 +10,12 @@ from pathlib import Path
 from crossfuse.pipeline.convert.conversion import Layout, convert_files
 from crossfuse.pipeline.convert.spelling import Spelling
 from crossfuse.pipeline.data.dataset import Dataset, open_dataset
-from crossfuse.pipeline.data.schema import Role, check_columns
+from crossfuse.pipeline.data.schema import check_columns
 from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.serve.blueprint import Blueprint
 from crossfuse.pipeline.storage import locate, s3_errors
+
+log = logging.getLogger(__name__)
 
 
 def is_parquet(path: str) -> bool:
@@ -30,13 +34,17 @@ def converted(
     name: str,
     paths: list[str],
     spelling: Spelling,
-    roles: Mapping[str, Role],
+    model: Blueprint,
     scratch: Path,
     keep: Sequence[str],
 ) -> Iterator[Dataset]:
-    """Only the columns in `roles` and `keep` get types. Errors name the user's files."""
+    """Each column is read as the model knows it. Errors name the user's files."""
+    roles = model.encoders.roles
+    layout = Layout(True, wanted={*roles} - {*model.text_ids}, keys={*keep} - {*roles})
     with tempfile.TemporaryDirectory(dir=scratch, prefix="crossfuse-") as folder:
-        convert_files(paths, Path(folder), spelling, Layout(True, wanted={*roles, *keep}), roles)
+        skipped = convert_files(paths, Path(folder), spelling, layout, roles).skipped
+        if count := skipped["empty_or_header"]:
+            log.warning(f"{name}: {count:,} blank row(s) or repeated header(s) get no score.")
         dataset = replace(open_dataset(folder), name=name)
         try:
             check_columns(dataset, roles)

@@ -18,15 +18,22 @@ _PLAIN_INTEGER = r"^(0|[1-9]\d{0,14})$"
 
 @dataclass
 class ColumnType:
-    """`readings` are those that fit every value so far, with the preferred one first."""
+    """`readings` are those that fit every value so far, with the preferred one first.
+
+    A key is for joining on, so no two of its texts may become one value.
+    """
 
     name: str
     readings: list[Reading]
+    is_key: bool = False
     is_list: bool | None = None
     has_values: bool = False
     # A value that two of the readings take differently, and the value that ended the last of them.
     disputed: str | None = None
     misfit: str | None = None
+    # Whether every value is groups of three digits, and whether any has several.
+    _is_triples: bool = True
+    _has_groups: bool = False
 
     def observe(self, cells: pa.Array) -> None:
         if cells.null_count == len(cells):
@@ -39,13 +46,18 @@ class ColumnType:
         if not self.readings:
             return
         cells = cells.flatten() if is_list else cells
+        if self.is_key and not _all_match(cells, r"^(0|-?[1-9]\d*)$"):
+            self.readings = []
+            return
         texts = _without_missing(cells.unique()).drop_null()
         if len(texts):
+            self._is_triples = self._is_triples and _all_match(texts, r"^\d{3}([ ,]\d{3})*$")
+            self._has_groups |= self._is_triples and not _all_match(texts, r"^\d+$")
             self._narrow(texts, cells)
             self.has_values = True
 
     def _narrow(self, texts: pa.Array, cells: pa.Array) -> None:
-        if pc.all(pc.match_substring_regex(texts, _PLAIN_INTEGER)).as_py() and (
+        if _all_match(texts, _PLAIN_INTEGER) and (
             numbers := [reading for reading in self.readings if isinstance(reading, Number)]
         ):
             self.readings = [*numbers]
@@ -76,6 +88,10 @@ class ColumnType:
             # Digits alone are an id that a number would spoil.
             misfits = misfits.filter(pc.invert(pc.utf8_is_digit(misfits)))
             self.misfit = misfits[0].as_py() if len(misfits) else None
+
+    @property
+    def may_be_lists(self) -> bool:
+        return isinstance(self.reading, Number) and self._is_triples and self._has_groups
 
     @property
     def habits(self) -> set[str | None]:
@@ -119,3 +135,7 @@ class ColumnType:
 
 def _without_missing(texts: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_in(pc.ascii_lower(texts), pa.array(MISSING)), None, texts)
+
+
+def _all_match(texts: pa.Array, pattern: str) -> bool:
+    return bool(pc.all(pc.match_substring_regex(texts, pattern), min_count=0).as_py())

@@ -26,6 +26,8 @@ class Layout:
     zone: str = "UTC"
     # The others are kept as text, so that nothing in them needs settling.
     wanted: Container[str] | None = None
+    # Of those others, these become integers if that changes no character.
+    keys: Container[str] = ()
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ def convert_files(
     paths: Sequence[str], into: Path, spelling: Spelling, layout: Layout, roles: Mapping[str, Role]
 ) -> Converted:
     with tempfile.TemporaryDirectory(dir=into, prefix=".") as folder:
-        spool = Spool(Path(folder), spelling, roles, layout.wanted)
+        spool = Spool(Path(folder), spelling, roles, layout.wanted, layout.keys)
         sizes = [*map(_size, paths)]
         with meter("Reading", sum(sizes)) as reach:
             done = 0

@@ -54,6 +54,15 @@ def holds_no_data(rows: pa.Table, header: list[str]) -> pa.ChunkedArray:
     return pc.or_(is_blank, reduce(pc.and_, named).fill_null(False))
 
 
+def swallowed_rows(rows: pa.Table) -> str | None:
+    """A cell with just the tabs that its lines would have as rows: two stray quotes make one."""
+    for column in rows.columns:
+        for cell in column.filter(pc.match_substring(column, "\n")).to_pylist():
+            if cell.count("\t") == cell.count("\n") * (rows.num_columns - 1):
+                return str(cell)
+    return None
+
+
 def unnamed(place: int) -> str:
     return f"unnamed_{place + 1}"
 

@@ -11,6 +11,7 @@ from itertools import islice
 import duckdb
 
 from crossfuse.pipeline import limits
+from crossfuse.pipeline.convert.readings import MISSING
 from crossfuse.pipeline.convert.source import database
 from crossfuse.pipeline.convert.spelling import Spelling
 from crossfuse.pipeline.errors import InputError
@@ -19,7 +20,7 @@ HEAD_ROWS = 1000
 CRITEO_COLUMNS = ["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
 # Its test set has no label.
 _CRITEO_ROW = re.compile(r"([01] )?((-?\d+)? ){13}(([0-9a-f]{8})? ){25}([0-9a-f]{8})?")
-_NUMBER = re.compile(r"-?[\d.,]*\d")
+_NUMBER_OR_TIME = re.compile(r"-?[\d.,]*\d|\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([T ].*)?")
 
 
 @dataclass(frozen=True)
@@ -99,12 +100,23 @@ def _header_line(rows: dict[int, list[str]]) -> int:
     header = rows[line]
     body = [cells for n, cells in rows.items() if n > line and cells != header]
     columns = list(zip(header, *(cells for cells in body if len(cells) == width), strict=False))
-    numeric = [name for name, *cells in columns if all(map(_NUMBER.fullmatch, filter(None, cells)))]
-    numbers = sum(bool(_NUMBER.fullmatch(name)) for name in numeric)
+    numeric = [name for name, *cells in columns if not any(map(_is_word, cells))]
+    numbers = sum(bool(_NUMBER_OR_TIME.fullmatch(name)) for name in numeric)
     repeats = sum(bool(name) and name in cells for name, *cells in columns)
     if 2 * numbers > len(numeric) or 2 * repeats >= width:
         raise InputError(
             f"line {line} looks like values, not a header. Name the columns with --columns A,B,C "
             f"or, if it is the header, add --header-line {line}."
         )
+    below = [cells for _, _, *cells in columns] if len(columns[0]) > 3 else []
+    if any(any(cells) and not any(map(_is_word, cells)) for cells in below) and all(
+        _is_word(column[1]) for column in columns
+    ):
+        raise InputError(
+            f"line {line} and the next both look like headers. Say which with --header-line N."
+        )
     return line
+
+
+def _is_word(cell: str) -> bool:
+    return cell.lower() not in MISSING and not _NUMBER_OR_TIME.fullmatch(cell)

@@ -52,16 +52,23 @@ def _columns(parser: duckdb.DuckDBPyConnection) -> pa.Table:
     if len(set(names)) < len(names):
         raise InputError("a key with a dot in it has the name of a nested one. Rename it.")
     for keys in (keys for keys, form in leaves.items() if form == "JSON"):
-        nested = "select number from lines where json_type(line, ?) in ('ARRAY', 'OBJECT') limit 1"
+        nested = (
+            "select number from lines where json_type(line, $1) in ('ARRAY', 'OBJECT') "
+            "and json_extract_string(line, $1) != '{}' limit 1"
+        )
         if parser.execute(nested, [_pointer(keys)]).fetchall():
             raise mixed_shapes_error(".".join(keys))
-    columns = ", ".join(
-        f"""from_json(found[{n}], '["VARCHAR"]')""" if isinstance(form, list) else f"found[{n}]"
-        for n, form in enumerate(leaves.values(), 1)
-    )
+    columns = ", ".join(_cells(f"found[{n}]", form) for n, form in enumerate(leaves.values(), 1))
     query = f"select {columns} from (select json_extract_string(line, ?) as found from lines)"
     rows = parser.sql(query, params=[[*map(_pointer, leaves)]]).to_arrow_table()
     return rows.rename_columns(names)
+
+
+def _cells(found: str, form: Any) -> str:
+    if isinstance(form, list):
+        return f"""from_json({found}, '["VARCHAR"]')"""
+    # DuckDB gives an object without keys no structure.
+    return f"nullif({found}, '{{}}')" if form == "JSON" else found
 
 
 def mixed_shapes_error(column: str) -> InputError:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from crossfuse.pipeline.data.times import as_timestamps
+from crossfuse.pipeline.data.times import are_compact_times, as_timestamps
 from crossfuse.pipeline.errors import InputError
 
 GROUP_ROWS, HELD_BYTES, FILE_BYTES = 131_072, 64 << 20, 256 << 20
@@ -66,6 +66,11 @@ class Parts:
 def by_day(rows: pa.Table, column: str, zone: str) -> Iterator[tuple[str, pa.Table]]:
     """Each day's folder and rows. A time with no zone is taken as it is written."""
     stored = rows[column].combine_chunks()
+    if are_compact_times(stored):
+        raise InputError(
+            f"--time: {column!r} holds values such as {stored.drop_null()[0]}, which are Unix "
+            "times or dates. Add their --date-format, such as '%Y%m%d%H'."
+        )
     times = as_timestamps(column, stored)
     if times.null_count:
         raise InputError(f"Some rows have no {column!r}, and so belong to no day. Fill it in.")

@@ -24,6 +24,7 @@ _DATE_FORMATS = {
     ],
     "day first": ["%d/%m/%Y", "%d-%m-%Y", "%d/%m/%y"],
     "month first": ["%m/%d/%Y", "%m-%d-%Y", "%m/%d/%y"],
+    "year first": ["%y/%m/%d"],
 }
 
 

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Container, Generator, Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -14,7 +15,12 @@ from pyarrow import feather
 from crossfuse.pipeline import limits
 from crossfuse.pipeline.convert import readings
 from crossfuse.pipeline.convert.column_type import ColumnType
-from crossfuse.pipeline.convert.delimited import delimited_rows, holds_no_data, unnamed
+from crossfuse.pipeline.convert.delimited import (
+    delimited_rows,
+    holds_no_data,
+    swallowed_rows,
+    unnamed,
+)
 from crossfuse.pipeline.convert.dialect import find_dialect
 from crossfuse.pipeline.convert.json_lines import json_rows, mixed_shapes_error
 from crossfuse.pipeline.convert.source import Source
@@ -35,8 +41,9 @@ class Spool:
         spelling: Spelling,
         roles: Mapping[str, Role],
         wanted: Container[str] | None,
+        keys: Container[str],
     ) -> None:
-        self._wanted = wanted
+        self._wanted, self._keys = wanted, keys
         self._folder, self._spelling, self._roles = folder, spelling, roles
         self._chunks = 0
         self._delimiters: set[str] = set()
@@ -72,6 +79,7 @@ class Spool:
             some = sorted(frozenset.union(*self._headers) - frozenset.intersection(*self._headers))
             log.warning(f"Only some files have {', '.join(some)}. In the others they are null.")
         self._drop_husks()
+        self._refuse_idle_options()
         proven = set().union(*(c.habits for c in self.columns.values() if len(c.habits) == 1))
         for column in self.columns.values():
             # Only a writer of semicolons is likely to mean a thousand by 1.000.
@@ -85,6 +93,11 @@ class Spool:
                 raise InputError(
                     f"{column.name!r} holds numbers with a decimal comma, or lists of two. Add "
                     f"--decimal , for numbers, or --text {column.name} for lists."
+                )
+            if column.may_be_lists:
+                log.warning(
+                    f"{column.name!r} is read as numbers with marks between their thousands. If it "
+                    f"holds lists, add --text {column.name}."
                 )
             if column.misfit is not None:
                 log.warning(
@@ -128,6 +141,11 @@ class Spool:
         self._unnamed |= {unnamed(place) for place, name in enumerate(dialect.names) if not name}
         with closing(delimited_rows(head, blocks, dialect)) as chunks:
             for rows in chunks:
+                if dialect.delimiter == "\t" and dialect.quote and (cell := swallowed_rows(rows)):
+                    log.warning(
+                        f"{source.path}: the quoted cell {cell[:80]!r} looks like several rows. If "
+                        "quotes are plain text in this file, add --no-quotes."
+                    )
                 is_idle = holds_no_data(rows, dialect.names)
                 self.skipped["empty_or_header"] += (count := pc.sum(is_idle).as_py() or 0)
                 yield rows.filter(pc.invert(is_idle)) if count else rows
@@ -135,7 +153,7 @@ class Spool:
     def _keep(self, rows: pa.Table) -> None:
         for name, cells in zip(rows.column_names, rows.columns, strict=True):
             if name not in self.columns:
-                self.columns[name] = ColumnType(name, self._readings(name))
+                self.columns[name] = ColumnType(name, self._readings(name), name in self._keys)
             self.columns[name].observe(cells.combine_chunks())
         if len(self.columns) > limits.COLUMNS:
             raise InputError(f"it has more than the limit of {limits.COLUMNS:,} columns.")
@@ -145,6 +163,8 @@ class Spool:
 
     def _readings(self, name: str) -> list[readings.Reading]:
         spelling, role = self._spelling, self._roles.get(name)
+        if name in self._keys:
+            return readings.numbers(".")
         is_unwanted = self._wanted is not None and name not in self._wanted
         if name in spelling.text or role == "text" or is_unwanted:
             return []
@@ -152,10 +172,22 @@ class Spool:
         chosen = [readings.chosen_time(spelling.date_format)] if spelling.date_format else []
         if role == "time" and chosen:
             return chosen
-        # Among a model's ids, `true` was one word of several.
-        booleans = [] if role in ("id", "ids") else [readings.Boolean(pa.bool_(), None)]
         times = [each for each in readings.times() if not (chosen and each.habit)]
-        return [*booleans, *numbers, *chosen, *times]
+        return [readings.Boolean(pa.bool_(), None), *numbers, *chosen, *times]
+
+    def _refuse_idle_options(self) -> None:
+        spelling = self._spelling
+        shared = Spelling(spelling.encoding, date_format=spelling.date_format, text=spelling.text)
+        if not self._delimiters and replace(spelling, columns=tuple(spelling.columns)) != shared:
+            raise InputError("The data is JSON, so the options for delimited files have no effect.")
+        # `predict` leaves alone the columns that its model doesn't read.
+        if spelling.date_format and self._wanted is None:
+            chosen = readings.chosen_time(spelling.date_format)
+            if not any(column.reading == chosen for column in self.columns.values()):
+                raise InputError(
+                    f"No column is all in the --date-format {spelling.date_format!r}. Correct it "
+                    "or, for a time that is digits alone, name its column with --time."
+                )
 
     def _drop_husks(self) -> None:
         """A delimiter at each line's end makes an empty column, as does a null for an object."""

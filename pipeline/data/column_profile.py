@@ -19,7 +19,7 @@ from crossfuse.pipeline.data.numbers import as_floats
 from crossfuse.pipeline.data.parquet_file import DataFile
 from crossfuse.pipeline.data.schema import Role, check_columns, type_change_error
 from crossfuse.pipeline.data.text_kinds import are_times, is_prose, list_separator
-from crossfuse.pipeline.data.times import as_timestamps, unix_seconds
+from crossfuse.pipeline.data.times import are_compact_times, as_timestamps, unix_seconds
 
 MAX_VOCABULARY = 1 << 21
 MAX_HASHED = 1 << 22
@@ -81,7 +81,11 @@ class SampledColumn:
         present = numbers[~np.isnan(numbers)]
         if len(present) == 0 or (len(present) == len(numbers) and present.min() == present.max()):
             return self._constant({"kind": "number"})
-        if _TIME_NAME.search(self.name) and not np.isnan(unix_seconds(present[present != 0])).any():
+        if (
+            _TIME_NAME.search(self.name)
+            and not np.isnan(unix_seconds(times := present[present != 0])).any()
+            and not are_compact_times(pa.array(times.astype(np.int64)))
+        ):
             return self._as_time()
         classes = self.labels if self.labels.dtype == bool else self.labels > np.median(self.labels)
         if np.isfinite(present).all() and (present == np.trunc(present)).all():

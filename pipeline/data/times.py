@@ -32,6 +32,14 @@ def unix_seconds(numbers: np.ndarray) -> np.ndarray:
     return np.where((seconds >= EARLIEST) & (seconds < LATEST), seconds, np.nan)
 
 
+def are_compact_times(values: pa.Array) -> bool:
+    """Whether they all read as 2026013114 does, which is also a Unix time."""
+    if not pa.types.is_integer(values.type):
+        return False
+    pattern = r"^20\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2[0-3])([0-5]\d){0,2}$"
+    return bool(pc.all(pc.match_substring_regex(values.cast(pa.string()), pattern)).as_py())
+
+
 def _of_unix_times(column: str, numbers: np.ndarray) -> pa.Array:
     seconds = unix_seconds(numbers)
     if len(others := numbers[np.isnan(seconds) & ~np.isnan(numbers) & (numbers != 0)]):

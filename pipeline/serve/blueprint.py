@@ -43,12 +43,16 @@ _ENCODER_TYPES: dict[str, type[Encoder]] = {
 
 @dataclass(frozen=True)
 class Blueprint:
-    """`widths` has each lookup's embedding width, which a growing table keeps."""
+    """`widths` has each lookup's embedding width, which a growing table keeps.
+
+    `text_ids` are the raw columns whose ids were strings, so that `2.0` or `NA` is one of them.
+    """
 
     options: ModelOptions
     encoders: Encoders
     target: Target
     widths: tuple[int, ...]
+    text_ids: tuple[str, ...] = ()
 
     @property
     def shape(self) -> RowShape:
@@ -67,6 +71,7 @@ class Blueprint:
             "encoders": entries,
             "derived": list(map(asdict, self.encoders.derived)),
             "widths": self.widths,
+            "text_ids": self.text_ids,
         }
         return {
             ENCODERS_FILE: safetensors.numpy.save(arrays),
@@ -101,6 +106,7 @@ class Blueprint:
             Encoders.of(list(encoders.values()), [Derived(**made) for made in manifest["derived"]]),
             TypeAdapter(Target).validate_python(manifest["target"]),
             tuple(manifest["widths"]),
+            tuple(manifest.get("text_ids", ())),
         )
 
 

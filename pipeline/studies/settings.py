@@ -17,7 +17,8 @@ MOST_RUNS = 10_000
 # A study's runs are compared on the same rows, and on one set of machines.
 _HELD_OUT = ("valid", "test", "label", "other_labels", "task", "positive", "weight", "time")
 _SHARED = (
-    *("name", "cluster.", "checkpoint.path", "train.seed", "train.monitor", "model.type"),
+    *("name", "version", "cluster", "checkpoint", "tracking", "nightly", "checks", "gate"),
+    *("train.seed", "train.monitor", "model.type"),
     *(f"data.{key}" for key in _HELD_OUT),
 )
 

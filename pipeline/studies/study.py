@@ -118,8 +118,11 @@ class Study:
 
     def trial(self, title: str, config: Config, is_spared: bool = True) -> Trial:
         data = self._check(config)
-        devices = config.cluster.model_dump(include={"workers", "device"})
-        inputs = [shaping_keys(data.config), data.fingerprints, devices, crossfuse.__version__]
+        # These change a run's speed, which a comparison reports.
+        pace = config.model_dump(
+            include={"cluster": {"workers", "device", "sharding"}, "speed": True, "features": True}
+        )
+        inputs = [shaping_keys(data.config), data.fingerprints, pace, crossfuse.__version__]
         folder = self.folder / f"{self._identity.token}-{digest(inputs)}"
         if is_spared and (ending := _ending(folder)) and ending.status == "stopped":
             # An earlier search gave up on these settings, and now they are the ones to beat.

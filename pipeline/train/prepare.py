@@ -13,7 +13,7 @@ from crossfuse.pipeline.data.fitting import fit_encoders
 from crossfuse.pipeline.data.growth import grow_encoders
 from crossfuse.pipeline.data.holdout import choose_holdout
 from crossfuse.pipeline.data.profile import profile_columns
-from crossfuse.pipeline.data.schema import check_columns
+from crossfuse.pipeline.data.schema import check_columns, column_families
 from crossfuse.pipeline.data.split import Split, count_split
 from crossfuse.pipeline.data.target import Target, find_target
 from crossfuse.pipeline.errors import InputError
@@ -80,7 +80,15 @@ class CheckedData:
     def blueprint(self, encoders: Encoders) -> Blueprint:
         options, rows = self.config.model, [lookup.table_rows for lookup in encoders.lookups]
         widths = lookup_widths(options, encoders.shape, rows)
-        return Blueprint(options, encoders, self.splits["train"].target, widths)
+        train = self.splits["train"]
+        stored = Dataset("train", tuple(part.file for parts in train.strata for part in parts))
+        text_ids = tuple(
+            column
+            for column, role in encoders.roles.items()
+            if role in ("id", "ids")
+            and column_families(stored, column).keys() <= {"text", "list of text"}
+        )
+        return Blueprint(options, encoders, train.target, widths, text_ids)
 
 
 def check_data(config: Config) -> CheckedData:

@@ -12,6 +12,7 @@ from samples import click_config, make_job
 from training import train
 
 import crossfuse
+from crossfuse.jobs.compare import _plan
 from crossfuse.jobs.study_summaries import of_compare, of_tune
 from crossfuse.models.catalog import CATALOG
 from crossfuse.pipeline.config_file import load_config, parse_config
@@ -200,3 +201,14 @@ def test_the_interval_of_a_difference_between_equal_models_covers_zero(metric):
         gap = (first - second).interval()
         covered += gap.low < 0 < gap.high
     assert 182 <= covered < 200
+
+
+def test_a_speed_key_gets_runs_of_its_own_and_a_typo_restarts_nothing(shared):
+    study, groups = _plan(shared.config, [], ["dcn"], 1, ["speed.compile=false,true"], False)
+    assert len({group.trials[0].folder for group in groups}) == 2
+    study.folder.write("kept", b"")
+    with pytest.raises(crossfuse.InputError, match="drim"):
+        crossfuse.compare(shared.config, models=["dcn", "drmi"], restart=True)
+    assert "kept" in study.folder.names()
+    with pytest.raises(crossfuse.InputError, match="can't be swept"):
+        parse_sweeps(["checkpoint.every_steps=5,6"])
