@@ -40,6 +40,21 @@ job = typer.Typer(help="Follow, check or stop a submitted job.", no_args_is_help
 app.add_typer(job, name="job")
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"crossfuse {crossfuse.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def demo(
     week: Annotated[bool, Option("--nightly", help="Replay a week of nightly runs.")] = False,
@@ -73,7 +88,8 @@ def init(
         list[str] | None, Option(metavar="COL", help="A column of text. Repeat for more.")
     ] = None,
     task: Annotated[
-        list[str] | None, Option(help="classification or regression, for each label in turn.")
+        list[str] | None,
+        Option(metavar="TASK", help="classification or regression, for each label in turn."),
     ] = None,
     positive: Annotated[
         str | None, Option(metavar="CLASS", help="Default: 1, true or yes, else the rarer class.")

@@ -69,8 +69,14 @@ def explain(
     dataset, path = open_dataset(data), Path(output)
     if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{output}: the explanation is a page. End the name in .html.")
-    if not (0 <= row < dataset.rows and 2 <= rows <= MOST_ROWS):
-        raise InputError(f"--row is from 0 to {dataset.rows - 1:,}, and --rows 2 to {MOST_ROWS:,}.")
+    marks = {path: b"scores as it does</title>", path.with_suffix(".json"): b'"importance": {'}
+    for written, mark in marks.items():
+        if written.is_file() and mark not in written.read_bytes():
+            raise InputError(f"{written} exists, and is no explanation. Choose another with -o.")
+    if not 0 <= row < dataset.rows:
+        raise InputError(f"--row is from 0 to {dataset.rows - 1:,}.")
+    if not 2 <= rows <= MOST_ROWS:
+        raise InputError(f"--rows is from 2 to {MOST_ROWS:,}.")
     if dataset.rows < 2:
         raise InputError(
             f"{dataset.name} has one row. A row is explained against others: add some."

@@ -100,6 +100,8 @@ def _check_options(output: str, workers: int | None, suits_the_data: bool) -> No
         raise InputError(f"{output}: scores are written as Parquet. End the name in .parquet.")
     if kind_of(output) == "folder" or Path(output).is_dir():
         raise InputError(f"{output} can't be written, as it is a folder. Give a file's path.")
+    if kind_of(output) == "file" and not is_parquet(absolute(output)):
+        raise InputError(f"{output} exists, and is not Parquet. Choose another.")
     if in_ray_job() and not (is_remote(output) or Path(output).is_absolute()):
         raise InputError(
             f"{output} would be lost with the job's folder. Write to S3 or a shared disk."

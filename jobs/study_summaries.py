@@ -68,11 +68,14 @@ def of_explain(result: "ExplainResult") -> str:
         f"{title}  " + ", ".join(f"{name}: {share:.0%}" for name, share in parts.items())
         for title, parts in (("By order", result.orders), ("By tower", result.towers))
     )
+    row = result.row
+    largest = ", ".join(f"{name} {v:+.3g}" for name, v in [*row.contributions.items()][:5])
     return "\n\n".join(
         [
             table([["field", "importance"], *fields[:SHOWN]]),
             *[table([["pair", "strength"], *pairs[:SHOWN]])] * bool(pairs),
             "\n".join(shares),
+            f"Row {row.number} scores {row.score:.4g}. Its largest contributions: {largest}.",
             f"Wrote {result.html} and {result.json}.",
         ]
     )

@@ -8,7 +8,7 @@ import onnxruntime
 import pyarrow.parquet as pq
 import pytest
 import safetensors.numpy
-from samples import click_config
+from samples import FEATURES, click_config, clicks, write, write_config
 from untrained import untrained
 
 import crossfuse
@@ -85,3 +85,21 @@ def test_it_replaces_only_an_export_and_only_when_told(model, tmp_path):
     crossfuse.export(model, tmp_path / "export", onnx=False, force=True)
     assert not list((tmp_path / "export").rglob("*int8*"))
     assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.parametrize(
+    ("model", "features"),
+    [
+        ("dcn", {"site": "id", "price": "number"}),
+        ("drim", {"site": "id", "price": "number"}),
+        ("deepfm", {name: FEATURES[name] for name in ("age", "views")}),
+        ("textcnn", {"site": "text"}),
+    ],
+)
+def test_a_graph_that_lacks_a_kind_of_input(tmp_path, model, features):
+    write(tmp_path / "train", rows := clicks(100))
+    stored = untrained(write_config(tmp_path, features), f"model={{type: {model}}}")
+    graph = onnxruntime.InferenceSession(crossfuse.export(stored, tmp_path / "export").onnx)
+    loaded = crossfuse.load(stored)
+    expected = loaded.predict(rows)["score"].to_numpy()
+    assert graph.run(["score"], loaded.encode(rows))[0] == pytest.approx(expected, abs=1e-5)

@@ -24,6 +24,7 @@ from untrained import untrained
 import crossfuse
 from crossfuse.pipeline import limits
 from crossfuse.pipeline.serve import pieces
+from crossfuse.pipeline.serve.frames import columns_of
 
 MORE = {
     "at": "time",
@@ -276,3 +277,20 @@ def test_a_text_file_s_ids_and_keys_are_read_as_they_were_written(tmp_path, capl
     )
     assert (found["key"], found["n"]) == (["1.10", "1.1", "NA", "01/02/2024"], [5, 6, 7, 8])
     assert "1 blank row(s)" in caplog.text
+
+
+def test_other_files_are_not_replaced_and_hints_leave_out_the_model_s_columns(scoring, tmp_path):
+    data = write(tmp_path / "rows.parquet", scoring.rows)
+    (mine := tmp_path / "notes.json").write_text("mine")
+    with pytest.raises(crossfuse.InputError, match=r"notes\.json exists"):
+        crossfuse.explain(scoring.path, data, tmp_path / "notes.html")
+    for _ in range(2):
+        crossfuse.explain(scoring.path, data, tmp_path / "why.html", rows=2)
+    with pytest.raises(crossfuse.InputError, match="exists, and is not Parquet"):
+        crossfuse.predict(scoring.path, data, mine := mine.rename(tmp_path / "config.yaml"))
+    with pytest.raises(crossfuse.InputError, match=r"not Parquet\. Run `crossfuse convert`"):
+        crossfuse.evaluate(scoring.path, mine.rename(tmp_path / "rows.csv"))
+    with pytest.raises(
+        crossfuse.InputError, match=r"no column 'price'\. Add it, if only as nulls\.$"
+    ):
+        columns_of({"prices": [1]}, {"price": "number", "prices": "number"})

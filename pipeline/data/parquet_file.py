@@ -1,6 +1,7 @@
 """One Parquet file: its footer, its Hive partition values, and its rows in chunks."""
 
 import hashlib
+import re
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -182,6 +183,10 @@ def _open(path: str) -> Iterator[pa.NativeFile]:
     except (FileNotFoundError, PermissionError) as error:
         raise InputError(f"{path} can't be opened: {error}") from None
     except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        if re.search(r"\.(csv|tsv|txt|jsonl?|ndjson)(\.\w+)?$", path.lower()):
+            raise InputError(
+                f"{path} is not Parquet. Run `crossfuse convert` on it first."
+            ) from None
         cause = str(error).strip().splitlines()[0].split(". ")[0].rstrip(".")
         raise InputError(
             f"{path} is truncated, damaged or not Parquet ({cause}). "

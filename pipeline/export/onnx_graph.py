@@ -55,6 +55,8 @@ def write_onnx(predictor: Predictor, path: Path) -> None:
                 dynamic_shapes=(tuple(shapes),),
                 opset_version=OPSET,
                 external_data=size > INLINE_BYTES,
+                # It would reshape an empty input to [-1, 0]. ONNX Runtime optimises as it loads.
+                optimize=False,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
@@ -156,10 +158,18 @@ def _verify(path: Path, expected: list[tuple[Arrays, Arrays]]) -> None:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    for inputs, answers in expected:
-        for name in (name for name, values in answers.items() if values.dtype != bool):
-            (found,) = session.run([name], inputs)
+    try:
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        runs = [
+            (name, session.run([name], inputs)[0], answers)
+            for inputs, answers in expected
+            for name in answers
+        ]
+    # Its errors have no base class of their own.
+    except Exception as error:
+        raise RunError(f"ONNX Runtime can't run these towers ({error}). Add --no-onnx.") from error
+    for name, found, answers in runs:
+        if answers[name].dtype != bool:
             gap = np.abs(found - answers[name]).max() / max(np.abs(answers[name]).max(), 1)
             if not gap <= TOLERANCE:
                 raise RunError(f"In ONNX Runtime, {name} is off by {gap:.2g}. Add --no-onnx.")

@@ -28,7 +28,7 @@ def columns_of(rows: Any, roles: Mapping[str, Role]) -> dict[str, pa.Array]:
     for column, role in roles.items():
         name = column if column in given else next((p for p in parents(column) if p in given), None)
         if name is None:
-            hint = did_you_mean(column, map(str, names))
+            hint = did_you_mean(column, [str(name) for name in names if name not in roles])
             raise InputError(f"The rows have no column {column!r}. Add it, if only as nulls.{hint}")
         if len(given) < len(names) and names.count(name) > 1:
             raise InputError(f"The rows have several columns called {name!r}. Rename them.")
