@@ -1,5 +1,6 @@
 """The public data sets as three splits and a config, and scikit-learn's baselines on them."""
 
+import pickle
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from sklearn.model_selection import KFold
 from sklearn.preprocessing import OneHotEncoder, TargetEncoder
 
 import crossfuse
+from crossfuse.pipeline.files import atomic
 from crossfuse.pipeline.metrics import Scores
 from crossfuse.pipeline.paired import labelled_rows
 from crossfuse.pipeline.studies.statistics import estimates, over_seeds
@@ -55,7 +57,15 @@ class DataSet:
         self.overrides = [f"data.{split}={self.folder / split}" for split in ("valid", "test")]
 
     def baselines(self, seeds):
-        """Measures by name. Each picks its penalty, or its number of trees, on validation."""
+        """Measures by name, which are kept for a rerun."""
+        kept = self.folder / f"baselines-{seeds}.pickle"
+        if not kept.exists():
+            with atomic(kept) as scratch:
+                scratch.write_bytes(pickle.dumps(self._baselines(seeds)))
+        return pickle.loads(kept.read_bytes())
+
+    def _baselines(self, seeds):
+        """Each picks its penalty, or its number of trees, on validation."""
         columns = list(self.found.features)
         if "text" in self.found.features.values():
             words = TfidfVectorizer(

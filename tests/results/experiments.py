@@ -12,7 +12,8 @@ from crossfuse.pipeline.studies.statistics import measures
 from crossfuse.pipeline.studies.study import Study
 
 TABULAR = [model for model, options in CATALOG.items() if not issubclass(options, SequenceOptions)]
-ON_EVERY_SET = ["lr", "xdeepfm", "dcn", "drim"]
+ON_EVERY_SET = ["dcn", "drim"]
+ABLATED_ON = ("credit", "criteo")
 RIVALS = ["fnn", "pnn", "deepfm", "wide_deep", "dcn"]
 DEPTHS, DEPTH_WIDTH = (2, 4, 8, 16), 128
 DEEPENED = ["drim", "dcn", "pnn", "deepfm"]
@@ -58,7 +59,7 @@ def untouched(data, models):
 
 
 def tabular(data, seeds, trials):
-    """The whole catalog runs on one set. On all three it would take over two hours."""
+    """The whole catalog runs on one set, and the ablations on two, to stay within two hours."""
     configs = untouched(data, TABULAR if data.name == "adult" else ON_EVERY_SET)
     for model in ["drim", *RIVALS]:
         path = data.folder / f"{model}.yaml"
@@ -75,9 +76,8 @@ def tabular(data, seeds, trials):
         data.config, [*data.overrides, "model.type=dnn", *held], output=path, trials=trials
     )
     configs["dnn of dcn's size, tuned"] = path, []
-    configs |= {
-        f"drim, {name}": (data.config, ["model.type=drim", key]) for name, key in ABLATIONS.items()
-    }
+    for name, key in ABLATIONS.items() if data.name in ABLATED_ON else ():
+        configs[f"drim, {name}"] = data.config, ["model.type=drim", key]
     return run(data, configs, seeds)
 
 

@@ -12,9 +12,10 @@ from pathlib import Path
 
 import experiments
 from data_sets import SOURCES, TABLES, TEXTS, DataSet
-from experiments import ABLATIONS, DEEPENED, DEPTHS, RIVALS, TEXT_MODELS, Found
+from experiments import ABLATED_ON, ABLATIONS, DEEPENED, DEPTHS, RIVALS, TEXT_MODELS, Found
 from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
+from scipy.stats import norm
 
 from crossfuse.pipeline.metrics import LOWER_IS_BETTER
 from crossfuse.pipeline.studies.plot import comparison_plot
@@ -27,9 +28,13 @@ def gap(found, first, second, metric):
     return (found[first].measures[metric] - found[second].measures[metric]).interval()
 
 
-def standing(interval, metric):
-    """1 if the whole interval of a difference favours its first term, -1 if the second, else 0."""
-    sign = (interval.low > 0) - (interval.high < 0)
+def standing(interval, metric, among=1):
+    """1 if the whole interval of a difference favours its first term, -1 if the second, else 0.
+
+    It is first widened for being one `among` several, by Bonferroni's rule.
+    """
+    reach = interval.reach * norm.isf(0.025 / among) / norm.isf(0.025)
+    sign = (interval.value > reach) - (interval.value < -reach)
     return -sign if metric in LOWER_IS_BETTER else sign
 
 
@@ -41,7 +46,9 @@ def claim(results, sets, first, others, metrics):
         for other in others
     ]
     signs = [standing(*cell) for _, _, cells in rows for cell in cells]
-    verdict = "Contradicted" if -1 in signs else "Not shown" if 0 in signs else "Shown"
+    verdict = "Shown" if min(signs) == 1 else "Not shown"
+    if any(standing(*cell, len(signs)) == -1 for _, _, cells in rows for cell in cells):
+        verdict = "Contradicted"
     counts = {"for": signs.count(1), "against": signs.count(-1), "open": signs.count(0)}
     return {"first": first, "metrics": metrics, "rows": rows, "verdict": verdict, "counts": counts}
 
@@ -63,7 +70,8 @@ def depth_claim(found):
 
 def save_plots(results, deep, folder):
     folder.mkdir(parents=True, exist_ok=True)
-    names = list(results[TABLES[-1]])
+    names = [name for name in results[TABLES[0]] if all(name in results[t] for t in TABLES)]
+    names.remove("boosted trees")
     gaps = {
         f"{SOURCES[name].title}: AUC less the trees'": [
             gap(results[name], model, "boosted trees", "auc") for model in names
@@ -90,13 +98,14 @@ def page(results, deep, sets, options):
             results, TABLES, "drim, tuned", [f"{m}, tuned" for m in RIVALS], ["auc", "logloss"]
         ),
         "towers": claim(
-            results, TABLES, "drim", [f"drim, {name}" for name in ABLATIONS], ["logloss"]
+            results, ABLATED_ON, "drim", [f"drim, {name}" for name in ABLATIONS], ["logloss"]
         ),
         "text": claim(results, TEXTS, "drim", TEXT_MODELS[1:], ["precision", "recall", "f1"]),
     }
     environment = Environment(
         undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True
     )
+    environment.filters["in_results"] = lambda name: list(results[name])
     template = environment.from_string((HERE / "results.md.jinja").read_text())
     return template.render(
         results=results,
