@@ -13,7 +13,7 @@ from crossfuse.pipeline.studies.study import Study
 
 TABULAR = [model for model, options in CATALOG.items() if not issubclass(options, SequenceOptions)]
 ON_EVERY_SET = ["dcn", "drim"]
-ABLATED_ON = ("credit", "criteo")
+ABLATED_ON = ("credit",)
 RIVALS = ["fnn", "pnn", "deepfm", "wide_deep", "dcn"]
 DEPTHS, DEPTH_WIDTH = (2, 4, 8, 16), 128
 DEEPENED = ["drim", "dcn", "pnn", "deepfm"]
@@ -59,8 +59,16 @@ def untouched(data, models):
 
 
 def tabular(data, seeds, trials):
-    """The whole catalog runs on one set, and the ablations on two, to stay within two hours."""
+    """The whole catalog runs on one set, and the ablations on one, to stay within two hours."""
     configs = untouched(data, TABULAR if data.name == "adult" else ON_EVERY_SET)
+    configs |= tuned(data, trials) if trials else {}
+    for name, key in ABLATIONS.items() if data.name in ABLATED_ON else ():
+        configs[f"drim, {name}"] = data.config, ["model.type=drim", key]
+    return run(data, configs, seeds)
+
+
+def tuned(data, trials):
+    configs = {}
     for model in ["drim", *RIVALS]:
         path = data.folder / f"{model}.yaml"
         crossfuse.tune(
@@ -75,10 +83,7 @@ def tabular(data, seeds, trials):
     crossfuse.tune(
         data.config, [*data.overrides, "model.type=dnn", *held], output=path, trials=trials
     )
-    configs["dnn of dcn's size, tuned"] = path, []
-    for name, key in ABLATIONS.items() if data.name in ABLATED_ON else ():
-        configs[f"drim, {name}"] = data.config, ["model.type=drim", key]
-    return run(data, configs, seeds)
+    return configs | {"dnn of dcn's size, tuned": (path, [])}
 
 
 def matching_layers(config):

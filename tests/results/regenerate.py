@@ -92,10 +92,11 @@ def save_plots(results, deep, folder):
 
 
 def page(results, deep, sets, options):
+    tuned = options.tune_on
     claims = {
-        "dcn": claim(results, TABLES, "dcn, tuned", ["dnn of dcn's size, tuned"], ["logloss"]),
+        "dcn": claim(results, tuned, "dcn, tuned", ["dnn of dcn's size, tuned"], ["logloss"]),
         "drim": claim(
-            results, TABLES, "drim, tuned", [f"{m}, tuned" for m in RIVALS], ["auc", "logloss"]
+            results, tuned, "drim, tuned", [f"{m}, tuned" for m in RIVALS], ["auc", "logloss"]
         ),
         "towers": claim(
             results, ABLATED_ON, "drim", [f"drim, {name}" for name in ABLATIONS], ["logloss"]
@@ -124,6 +125,7 @@ def main():
         parser.add_argument(f"--{name}", required=True)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--trials", type=int, default=8)
+    parser.add_argument("--tune-on", nargs="+", choices=TABLES, default=TABLES)
     parser.add_argument("--work", type=Path, default=Path(".crossfuse/results"))
     parser.add_argument("--docs", type=Path, default=HERE.parents[1] / "docs")
     options = parser.parse_args()
@@ -137,7 +139,10 @@ def main():
     )
     baselines = {name: data.baselines(seeds) for name, data in sets.items()}
     with ray_session(1):
-        results = {name: experiments.tabular(sets[name], seeds, options.trials) for name in TABLES}
+        results = {
+            name: experiments.tabular(sets[name], seeds, options.trials * (name in options.tune_on))
+            for name in TABLES
+        }
         deep = experiments.depths(sets["credit"], seeds)
         for name, models in {
             "lending": ["lr", "dcn", "drim"],
