@@ -25,6 +25,7 @@ import crossfuse
 from crossfuse.models.catalog import CATALOG
 from crossfuse.pipeline.config_file import load_config
 from crossfuse.pipeline.serve.blueprint import FORMAT
+from crossfuse.pipeline.train.record import StoredRun
 
 ARCHIVES = Path(__file__).with_name("formats")
 EVERY_FEATURE = FEATURES | {
@@ -89,7 +90,11 @@ def store_interrupted_run(folder):
     config.write_text(yaml.safe_dump(settings, sort_keys=False))
     scores = train(make_job(config)).scores.tolist()
     shutil.rmtree(folder / "runs")
-    train(job := make_job(config), stop_before=9)
+    started = train(job := make_job(config), stop_before=9).started
+    stored = StoredRun.open(str(job.folder.root))
+    stored.record.started = started
+    stored.folder.claim()
+    stored.save()
     return {"folder": str(job.folder.root), "scores": scores}
 
 

@@ -106,7 +106,7 @@ class Blueprint:
             Encoders.of(list(encoders.values()), [Derived(**made) for made in manifest["derived"]]),
             TypeAdapter(Target).validate_python(manifest["target"]),
             tuple(manifest["widths"]),
-            tuple(manifest.get("text_ids", ())),
+            tuple(manifest["text_ids"]),
         )
 
 
