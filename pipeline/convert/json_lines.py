@@ -14,6 +14,8 @@ from crossfuse.pipeline.errors import InputError
 
 Keys = tuple[str, ...]
 _TOO_DEEP = f"its objects are nested deeper than the limit of {limits.NESTING}."
+# The parser would run out of memory or of stack before the nesting could be counted.
+_FAR_TOO_DEEP = r'^\s*(\{\s*"[^"]*"\s*:\s*|\[\s*){100}'
 
 
 def json_rows(blocks: Iterable[str]) -> Iterator[pa.Table]:
@@ -25,6 +27,8 @@ def json_rows(blocks: Iterable[str]) -> Iterator[pa.Table]:
             lines = pa.table({"line": texts, "number": range(first, first + len(texts))})
             first += len(texts)
             lines = lines.filter(pc.not_equal(pc.utf8_trim_whitespace(lines["line"]), ""))
+            if pc.any(pc.match_substring_regex(lines["line"], _FAR_TOO_DEEP)).as_py():
+                raise InputError(_TOO_DEEP)
             if len(lines):
                 parser.register("lines", lines)
                 try:
