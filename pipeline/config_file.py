@@ -137,7 +137,10 @@ def _explain(problem: ErrorDetails) -> str:
 
 
 def _unknown_key(key: str, problem: ErrorDetails) -> str:
-    parent, _, name = key.rpartition(".")
+    *parents, name = map(str, problem["loc"])
+    parent = ".".join(parents)
+    if not parent and name.partition(".")[0] in Config.model_fields:
+        return f"unknown key {key!r}. In a file, a key goes indented under its section."
     model_keys = {
         model_type: [field.name for field in fields(options)]
         for model_type, options in CATALOG.items()

@@ -2,9 +2,12 @@ import os
 
 import pytest
 from hypothesis import settings
+from hypothesis.internal.conjecture import providers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
+# It would draw on the literals of whichever of our modules are loaded, and so vary with the run.
+providers._get_local_constants = lambda: providers._local_constants
 
 # No test may reach the services of whoever runs it.
 for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "RAY_ADDRESS", "CROSSFUSE_WEBHOOK"):

@@ -238,3 +238,10 @@ def test_any_override_loads_and_repeats_or_is_refused(tmp_path_factory, changes)
 def test_any_typo_loads_and_repeats_or_is_refused(tmp_path_factory, place, removed, typed):
     text = TEXT[:place] + typed + TEXT[place + removed :]
     loads_whole_or_is_refused(tmp_path_factory.getbasetemp(), text, ["features.on.size=9"])
+
+
+@pytest.mark.parametrize(("key", "words"), [("train.epochs", "indented"), ("a.b", "keys here")])
+def test_a_dotted_key_in_a_file(tmp_path, key, words):
+    (tmp_path / "c.yaml").write_text(f"{key}: 3\n{TEXT}")
+    with pytest.raises(InputError, match=words):
+        load_config(tmp_path / "c.yaml")

@@ -47,7 +47,7 @@ class RoundedProducts(TorchDispatchMode):
 
 
 def write_splits(data, folder):
-    """The split of docs/results.md."""
+    """The split of docs/measurements.md."""
     rows, splits = pq.read_table(data), {"train": range(8), "valid": [8], "test": [9]}
     for split, places in splits.items():
         pq.write_table(rows.filter(np.isin(np.arange(len(rows)) % 10, places)), folder / split)
