@@ -39,7 +39,9 @@ def test_a_config_with_every_key_keeps_its_values(own_home):
     stored = yaml.safe_load((own_home / "nightly.yaml").read_text())
     read = load_config("nightly.yaml").resolved()
     for name, section in stored.items():
-        kept = {key: read[name][key] for key in section} if isinstance(section, dict) else read[name]
+        kept = (
+            {key: read[name][key] for key in section} if isinstance(section, dict) else read[name]
+        )
         assert kept == section
 
 
