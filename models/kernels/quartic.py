@@ -82,15 +82,16 @@ class _Expanded(torch.autograd.Function):
         left, right = pairs_by_high(len(x), x.device), pairs_by_low(len(x), x.device)
         grad_terms, pieces = x.new_zeros(terms.shape), []
         stairs, sums = _matrices(terms, len(x)), _matrices(grad_terms, len(x))
+        bands = _bands([matrix for _, matrix in stairs])
         tiles = (left.tiles(values, terms.dtype) for values in (x, grad))
         for tile, upstream in zip(*tiles, strict=True):
             products = left.products(tile)
             weighted = (tile * upstream).index_select(0, right.low)
             weighted.mul_(tile.index_select(0, right.high))
-            weights = torch.zeros_like(products)
-            for (stair, matrix), (_, total) in zip(stairs, sums, strict=True):
+            weights = torch.empty_like(products)
+            for (stair, total), (lefts, band) in zip(sums, bands, strict=True):
                 add_product(total, weighted[stair.rights], products[: stair.lefts].T)
-                weights[: stair.lefts].addmm_(matrix.T, weighted[stair.rights])
+                torch.mm(band, weighted[stair.rights.start :], out=weights[lefts])
             pieces.append(left.slopes(weights, tile))
         return (right_slopes * grad).add_(torch.cat(pieces, 1)), grad_terms, None
 
@@ -117,6 +118,18 @@ def _matrices(terms: Tensor, size: int) -> list[tuple[_Stair, Tensor]]:
     stairs = _stairs(size)
     runs = terms.split([stair.terms for stair in stairs])
     return [(stair, run.view(-1, stair.lefts)) for stair, run in zip(stairs, runs, strict=True)]
+
+
+def _bands(matrices: list[Tensor]) -> list[tuple[slice, Tensor]]:
+    """The staircase cut the other way: the left pairs that a stair adds, on its and later rights.
+
+    Each then takes one product, where the stairs would add into it one after another.
+    """
+    edges = pairwise([0, *(matrix.shape[1] for matrix in matrices)])
+    return [
+        (slice(start, end), torch.cat([matrix[:, start:end].T for matrix in matrices[k:]], 1))
+        for k, (start, end) in enumerate(edges)
+    ]
 
 
 @cache

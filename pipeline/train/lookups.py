@@ -88,7 +88,9 @@ class Lookups:
         sums = batch.numbers.new_zeros(batch.rows, 0, self._linear)
         tokens = batch.numbers.new_zeros(batch.rows, 0, 0, 0)
         if "bags" in found:
-            sums = self._sums(found["bags"])[: batch.rows]
+            sums = self._sums(found["bags"])
+            # Even a slice of every row would copy the gradient.
+            sums = sums[: batch.rows] if len(sums) > batch.rows else sums
         if "sequences" in found:
             fields = range(self._bags, len(self._tables))
             values = torch.cat([found["sequences"][f"f{field}"].values() for field in fields])
