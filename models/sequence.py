@@ -9,6 +9,8 @@ from torch.nn import functional as F
 from crossfuse.models.layers import Dropout, output_unit, stacked, stacked_width
 from crossfuse.models.options import RowShape, SequenceOptions
 
+GROUP_ROWS = 32
+
 
 class TextTowers(nn.Module):
     """A reader takes tokens [B, L, D] and a mask of the real ones [B, L], and gives [B, width]."""
@@ -24,14 +26,30 @@ class TextTowers(nn.Module):
     def forward(
         self, embeddings: Tensor, numbers: Tensor, tokens: Tensor, counts: Tensor
     ) -> Tensor:
-        is_real = torch.arange(tokens.shape[2], device=tokens.device) < counts[..., None]
-        # The tables start near zero, where these layers would see nothing. Padding stays zero.
-        tokens = F.layer_norm(tokens, tokens.shape[-1:], eps=1e-3)
-        read = [reader(tokens[:, n], is_real[:, n]) for n, reader in enumerate(self.readers)]
-        features = self.dropout(torch.cat(read, 1).to(tokens.dtype))
+        # A GPU would wait for the lengths, and an exported graph can't depend on them.
+        by_length = self.training and tokens.is_cpu and len(tokens) > GROUP_ROWS
+        read = read_by_length if by_length else read_padded
+        texts = [read(reader, tokens[:, n], counts[:, n]) for n, reader in enumerate(self.readers)]
+        features = self.dropout(torch.cat(texts, 1).to(tokens.dtype))
         return self.output(torch.cat([features, stacked(embeddings, numbers)], 1))
 
 
+def read_padded(reader: nn.Module, tokens: Tensor, counts: Tensor) -> Tensor:
+    is_real = torch.arange(tokens.shape[1], device=tokens.device) < counts[:, None]
+    # The tables start near zero, where these layers would see nothing. Padding stays zero.
+    return reader(F.layer_norm(tokens, tokens.shape[-1:], eps=1e-3), is_real)
+
+
+def read_by_length(reader: nn.Module, tokens: Tensor, counts: Tensor) -> Tensor:
+    """Most of a batch is padding, so texts of like length are read together, without most of it."""
+    counts, order = counts.sort(stable=True)
+    groups = zip(
+        tokens.index_select(0, order).split(GROUP_ROWS), counts.split(GROUP_ROWS), strict=True
+    )
+    read = [read_padded(reader, own[:, : int(lengths[-1])], lengths) for own, lengths in groups]
+    return torch.cat(read).index_select(0, order.argsort())
+
+
 def greatest(values: Tensor, is_real: Tensor) -> Tensor:
-    """Over the real places of [B, L, C]."""
-    return values.masked_fill(~is_real[..., None], -torch.inf).amax(1)
+    """Over the real places of [B, L, C]. `amax` would search them again in the backward pass."""
+    return values.masked_fill(~is_real[..., None], -torch.inf).max(1).values

@@ -11,6 +11,7 @@ from torch import nn
 from crossfuse.models.catalog import CATALOG
 from crossfuse.models.network import Inputs, Network
 from crossfuse.models.options import RowShape
+from crossfuse.models.sequence import GROUP_ROWS
 
 FIELDS, WIDTH = 3, 2
 PAIRS = list(combinations(range(FIELDS), 2))
@@ -266,3 +267,21 @@ def test_a_sequence_model(model, keys, formula):
         *embedding, weight = array(sums[row, 0])
         features = np.array([*formula(towers.readers[0], np.array(text)), *embedding])
         assert found[row].item() == pytest.approx(deep(towers.output, features) + weight, abs=1e-10)
+
+
+@pytest.mark.parametrize(("model", "keys", "_"), SEQUENCES)
+def test_reading_texts_by_length_changes_no_value_or_gradient(model, keys, _):
+    network, _ = randomised(model, keys | {"dropout": 0}, RowShape(1, 0, sequences=2))
+    towers, rows = network.towers[0], 2 * GROUP_ROWS + 5
+    counts = torch.randint(1, 12, (rows, 2))
+    is_real = (torch.arange(11) < counts[..., None])[..., None]
+    tokens = torch.randn(rows, 2, 11, WIDTH).double().requires_grad_()
+    fields, weights = torch.randn(rows, 1, WIDTH).double(), torch.randn(rows).double()
+
+    def outcome(is_training):
+        logits = towers.train(is_training)(fields, fields[:, :0, :2], tokens * is_real, counts)
+        return logits, torch.autograd.grad(
+            logits.flatten() @ weights, [tokens, *towers.parameters()]
+        )
+
+    torch.testing.assert_close(outcome(True), outcome(False))
