@@ -1,10 +1,10 @@
-"""Test AUC of our untouched DCN and xDeepFM, beside FuxiCTR's. Run it again to go on.
+"""Test AUC of our DCN and xDeepFM, beside FuxiCTR's. Run it again to go on.
 
 python tests/results/parity.py --peers PYTHON --fuxictr CHECKOUT --adult A --credit B --criteo C
 
 Any set may be left out. FuxiCTR gets the ids of our encoders, and our layers, dropout and batch
-size, so that only the training differs. Its penalty on the tables is the best of several on the
-validation rows.
+size, so that only the training differs. Each side picks its penalty on the tables from the same
+five, on the validation rows. That is done with DCN, as FuxiCTR's xDeepFM is so slow.
 """
 
 import argparse
@@ -62,11 +62,23 @@ class FuxiCTR:
         return json.loads(found.read_text())
 
     def penalty(self):
-        """Picked with DCN, since its xDeepFM takes many times as long."""
         return min(PENALTIES, key=lambda penalty: self.run("dcn", penalty, 0)["valid"]["logloss"])
 
     def test_auc(self, model, seeds):
         return mean(self.run(model, self.penalty(), seed)["test"]["AUC"] for seed in range(seeds))
+
+
+def our_penalty(data):
+    """Without test rows, a run is measured on the validation rows."""
+    configs = {p: (data.config, ["data.test=null", f"train.table_l2={p}"]) for p in PENALTIES}
+    found = experiments.run(data, configs, 1)
+    return min(PENALTIES, key=lambda penalty: found[penalty].measures["logloss"].by_seed[0])
+
+
+def our_test_auc(data, seeds, *overrides):
+    configs = {m: (data.config, [f"model.type={m}", *overrides]) for m in FUXICTR_MODELS}
+    found = experiments.run(data, configs, seeds)
+    return {model: own.measures["auc"].interval().value for model, own in found.items()}
 
 
 def main():
@@ -81,13 +93,16 @@ def main():
         for name in filter(vars(options).get, TABLES):
             data = DataSet(name, getattr(options, name), work)
             peer = FuxiCTR(data, options.peers, options.fuxictr)
-            ours = experiments.run(data, experiments.untouched(data, FUXICTR_MODELS), options.seeds)
-            for model, found in ours.items():
-                auc = found.measures["auc"].interval().value
+            penalty = our_penalty(data)
+            untouched = our_test_auc(data, options.seeds)
+            for model, auc in our_test_auc(
+                data, options.seeds, f"train.table_l2={penalty}"
+            ).items():
                 theirs = peer.test_auc(model, options.seeds)
                 print(
-                    f"{SOURCES[name].title}, {model}: {auc:.4f}, and FuxiCTR {theirs:.4f} with a "
-                    f"penalty of {peer.penalty()}: {auc - theirs:+.4f}",
+                    f"{SOURCES[name].title}, {model}: {untouched[model]:.4f} untouched and "
+                    f"{auc:.4f} with a penalty of {penalty}. FuxiCTR: {theirs:.4f} with "
+                    f"{peer.penalty()}.",
                     flush=True,
                 )
 
