@@ -54,13 +54,13 @@ def run(data, configs, seeds):
     return {name: Found(measures(own), own[0].ending.parameters) for name, own in trials.items()}
 
 
-def untouched(data, models):
-    return {model: (data.config, [f"model.type={model}"]) for model in models}
+def by_type(data, models, *overrides):
+    return {model: (data.config, [f"model.type={model}", *overrides]) for model in models}
 
 
 def tabular(data, seeds, trials):
     """The whole catalog runs on one set, and the ablations on one, to stay within two hours."""
-    configs = untouched(data, TABULAR if data.name == "adult" else ON_EVERY_SET)
+    configs = by_type(data, TABULAR if data.name == "adult" else ON_EVERY_SET)
     configs |= tuned(data, trials) if trials else {}
     for name, key in ABLATIONS.items() if data.name in ABLATED_ON else ():
         configs[f"drim, {name}"] = data.config, ["model.type=drim", key]

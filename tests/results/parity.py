@@ -76,8 +76,7 @@ def our_penalty(data):
 
 
 def our_test_auc(data, seeds, *overrides):
-    configs = {m: (data.config, [f"model.type={m}", *overrides]) for m in FUXICTR_MODELS}
-    found = experiments.run(data, configs, seeds)
+    found = experiments.run(data, experiments.by_type(data, FUXICTR_MODELS, *overrides), seeds)
     return {model: own.measures["auc"].interval().value for model, own in found.items()}
 
 
@@ -95,9 +94,8 @@ def main():
             peer = FuxiCTR(data, options.peers, options.fuxictr)
             penalty = our_penalty(data)
             untouched = our_test_auc(data, options.seeds)
-            for model, auc in our_test_auc(
-                data, options.seeds, f"train.table_l2={penalty}"
-            ).items():
+            penalised = our_test_auc(data, options.seeds, f"train.table_l2={penalty}")
+            for model, auc in penalised.items():
                 theirs = peer.test_auc(model, options.seeds)
                 print(
                     f"{SOURCES[name].title}, {model}: {untouched[model]:.4f} untouched and "

@@ -104,7 +104,7 @@ def main():
             **dict.fromkeys(TEXTS, TEXT_MODELS),
         }.items():
             results[name] = experiments.run(
-                sets[name], experiments.untouched(sets[name], models), seeds
+                sets[name], experiments.by_type(sets[name], models), seeds
             )
     for name, found in results.items():
         found |= {title: Found(measures) for title, measures in baselines[name].items()}
