@@ -73,6 +73,19 @@ def test_a_local_run_stays_local_shows_a_bar_and_leaves_nothing_when_stopped(
     assert f"crossfuse train --resume {tmp_path}/home/runs/clicks/" in text
 
 
+def test_a_ray_that_cannot_start_ends_the_job_with_its_reason(tmp_path):
+    job = subprocess.run(
+        [sys.executable, "-m", "crossfuse", "train", click_config(tmp_path)],
+        env=os.environ | {"RAY_OVERRIDE_RESOURCES": '{"CPU": 0.5}'},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert job.returncode == 1
+    assert "error: Ray did not start on this machine: Resource quantities must" in job.stderr
+    assert "Traceback" not in job.stderr
+
+
 @pytest.mark.parametrize(
     ("module", "unwanted"),
     [

@@ -146,6 +146,9 @@ def _start_embedded(workers: int, home: Path) -> None:
                     "worker_process_setup_hook": _SETUP_HOOK,
                 },
             )
+    # Ray reports a start that timed out with a bare Exception.
+    except Exception as error:
+        raise RunError(f"Ray did not start on this machine: {error}") from error
     finally:
         ray_constants.ENABLE_RAY_CLUSTER = was_open
 
