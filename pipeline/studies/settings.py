@@ -27,7 +27,8 @@ Space = Mapping[str, Sequence[Any]]
 _FACTORS = {
     "train.learning_rate": [0.3, 0.5, 1, 2, 3],
     "train.table_learning_rate": [0.25, 0.5, 1, 2, 4],
-    "train.table_l2": [0.1, 0.3, 1, 3, 10],
+    # Small or noisy data can do best with a hundred times the default.
+    "train.table_l2": [0.1, 1, 10, 30, 100],
 }
 _MODEL_SPACE: Space = {
     "hidden_layers": [[128, 128], [256, 256], [256, 256, 256], [512, 256, 128], [400, 400, 400]],
