@@ -1,7 +1,9 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from experiments import DEEPENED, DEPTHS, Found
-from verdicts import claim, depth_claim
+from verdicts import beside_baselines, claim, depth_claim
 
 from crossfuse.pipeline.studies.statistics import Measure
 
@@ -41,3 +43,15 @@ def test_depth_must_cost_the_others_and_not_drim(drim_loses, others_lose, verdic
     found |= {f"{model} {DEPTHS[-1]}": scoring(0.5 + others_lose) for model in DEEPENED}
     found[f"drim {DEPTHS[-1]}"] = scoring(0.5 + drim_loses, noise=0.1)
     assert depth_claim(found)["verdict"] == verdict
+
+
+def test_the_model_that_meets_the_baselines_is_not_picked_on_the_test_rows():
+    found = {
+        "untouched": replace(scoring(0.9), parameters=1),
+        "lucky on test": replace(scoring(0.8), parameters=1, valid_loss=0.5),
+        "best on validation": replace(scoring(0.7), parameters=1, valid_loss=0.4),
+        "trees": scoring(0.75),
+    }
+    best, gaps = beside_baselines(found)
+    assert best == "best on validation"
+    assert {name: auc.value for name, (auc, _) in gaps.items()} == pytest.approx({"trees": -0.05})

@@ -1,6 +1,6 @@
 """Trains what the claims need. Every run is a study's, so a rerun skips those that have ended."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import crossfuse
 from crossfuse.models.catalog import CATALOG
@@ -27,10 +27,11 @@ TEXT_MODELS = ["drim", "lr", "textcnn", "lstm"]
 
 @dataclass(frozen=True)
 class Found:
-    """`parameters` is None for a baseline."""
+    """`parameters` is None for a baseline. Only a tuned model has a `valid_loss`."""
 
     measures: dict
     parameters: int | None = None
+    valid_loss: float | None = None
 
 
 def run(data, configs, seeds):
@@ -61,29 +62,30 @@ def by_type(data, models, *overrides):
 def tabular(data, seeds, trials):
     """The whole catalog runs on one set, and the ablations on one, to stay within two hours."""
     configs = by_type(data, TABULAR if data.name == "adult" else ON_EVERY_SET)
-    configs |= tuned(data, trials) if trials else {}
+    searches = tuned(data, trials) if trials else {}
+    configs |= {name: (search.config, []) for name, search in searches.items()}
     for name, key in ABLATIONS.items() if data.name in ABLATED_ON else ():
         configs[f"drim, {name}"] = data.config, ["model.type=drim", key]
-    return run(data, configs, seeds)
+    found = run(data, configs, seeds)
+    return found | {
+        name: replace(found[name], valid_loss=s.best.score) for name, s in searches.items()
+    }
 
 
 def tuned(data, trials):
-    configs = {}
-    for model in ["drim", *RIVALS]:
-        path = data.folder / f"{model}.yaml"
-        crossfuse.tune(
-            data.config, [*data.overrides, f"model.type={model}"], output=path, trials=trials
+    def search(model, *held):
+        overrides = [*data.overrides, f"model.type={model}", *held]
+        return crossfuse.tune(
+            data.config, overrides, output=data.folder / f"{model}.yaml", trials=trials
         )
-        configs[f"{model}, tuned"] = path, []
-    path, dcn = data.folder / "dnn.yaml", load_config(data.folder / "dcn.yaml")
+
+    searches = {f"{model}, tuned": search(model) for model in ["drim", *RIVALS]}
+    dcn = load_config(searches["dcn, tuned"].config)
     held = [
         f"model.embedding_dim={dcn.model.embedding_dim}",
         f"model.hidden_layers={matching_layers(dcn)}",
     ]
-    crossfuse.tune(
-        data.config, [*data.overrides, "model.type=dnn", *held], output=path, trials=trials
-    )
-    return configs | {"dnn of dcn's size, tuned": (path, [])}
+    return searches | {"dnn of dcn's size, tuned": search("dnn", *held)}
 
 
 def matching_layers(config):

@@ -15,7 +15,7 @@ from data_sets import SOURCES, TABLES, TEXTS, DataSet
 from experiments import ABLATED_ON, ABLATIONS, DEEPENED, DEPTHS, RIVALS, TEXT_MODELS, Found
 from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
-from verdicts import claim, depth_claim, gap
+from verdicts import beside_baselines, claim, depth_claim, gap
 
 from crossfuse.pipeline.studies.plot import comparison_plot
 from crossfuse.pipeline.train.cluster import ray_session
@@ -67,6 +67,7 @@ def page(results, deep, sets, options):
         results=results,
         claims=claims,
         depth=depth_claim(deep),
+        leaders={name: beside_baselines(results[name]) for name in tuned},
         sets=sets,
         tables=TABLES,
         texts=TEXTS,

@@ -36,6 +36,16 @@ def claim(results, sets, first, others, metrics):
     return {"first": first, "metrics": metrics, "rows": rows, "verdict": verdict, "counts": counts}
 
 
+def beside_baselines(found):
+    """The tuned model that did best on validation, and its gaps from each baseline."""
+    tuned = {name: own.valid_loss for name, own in found.items() if own.valid_loss is not None}
+    best = min(tuned, key=tuned.get)
+    baselines = [name for name, own in found.items() if own.parameters is None]
+    return best, {
+        name: [gap(found, best, name, m) for m in ("auc", "logloss")] for name in baselines
+    }
+
+
 def depth_claim(found):
     """It is shown if DRIM is not clearly worse for its depth, and each other loses clearly more."""
     losses = {
