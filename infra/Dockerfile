@@ -4,9 +4,11 @@
 # torch's wheels bring their own CUDA libraries, so one base serves both.
 FROM python:3.11-slim-bookworm
 
-# Ray's VM launcher needs rsync and ssh, and KubeRay's probes may use wget.
+# Ray's VM launcher needs rsync and ssh, and KubeRay's probes may use wget. Triton,
+# torch.compile and the fused CIN need the compilers, and NCCL's InfiniBand the verbs libraries.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends openssh-client rsync wget \
+    && apt-get install -y --no-install-recommends \
+        openssh-client rsync wget gcc g++ libibverbs1 ibverbs-providers \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 --shell /bin/bash crossfuse
 

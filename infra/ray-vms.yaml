@@ -36,6 +36,7 @@ available_node_types:
   gpu:
     min_workers: 0
     max_workers: 8
+    # For NVLink, take a host of eight cards, such as p4d.24xlarge: {CPU: 96, GPU: 8}.
     resources: {CPU: 16, GPU: 1}
     node_config:
       InstanceType: g6.4xlarge

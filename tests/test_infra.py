@@ -92,6 +92,21 @@ def test_a_manifest_has_gpu_workers_our_ray_and_secrets_by_reference(name):
     assert all("env" not in c and "secretRef" in c["envFrom"][0] for c in containers)
 
 
+@pytest.mark.parametrize("name", MANIFESTS)
+def test_a_worker_pod_is_a_whole_host_with_shared_memory_for_nccl(name):
+    manifest = read(name)
+    (group,) = cluster_of(manifest)["workerGroupSpecs"]
+    pod = group["template"]["spec"]
+    (container,), (volume,) = pod["containers"], pod["volumes"]
+    assert container["resources"]["limits"]["nvidia.com/gpu"] == "8"
+    assert container["volumeMounts"] == [{"name": volume["name"], "mountPath": "/dev/shm"}]
+    assert volume["emptyDir"]["medium"] == "Memory"
+    shared = int(volume["emptyDir"]["sizeLimit"].removesuffix("Gi")) << 30
+    assert shared - int(group["rayStartParams"]["object-store-memory"]) >= 8 << 30
+    if entrypoint := manifest["spec"].get("jobTemplate", manifest["spec"]).get("entrypoint"):
+        assert f"cluster.workers={8 * group['replicas']}" in entrypoint.split()
+
+
 def test_the_vm_file_meets_ray_s_schema():
     config = prepare_config(read("ray-vms.yaml"))
     validate_config(config)
@@ -105,4 +120,5 @@ def test_the_image_copies_what_its_context_holds_and_does_not_run_as_root():
     kept = {line[1:] for line in (ROOT / ".dockerignore").read_text().split() if line[0] == "!"}
     assert copied == kept
     assert all((ROOT / path).exists() for path in copied)
+    assert {"gcc", "g++"} <= set(" ".join(lines).split())
     assert [line for line in lines if line.startswith("USER")] == ["USER 1000"]

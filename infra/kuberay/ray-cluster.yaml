@@ -28,10 +28,12 @@ spec:
               limits: {cpu: "4", memory: 16Gi}
   workerGroupSpecs:
     - groupName: gpu
-      replicas: 2
+      replicas: 1
       minReplicas: 0
-      maxReplicas: 8
-      rayStartParams: {}
+      maxReplicas: 32
+      rayStartParams:
+        # 16 GiB, which leaves the rest of /dev/shm to NCCL.
+        object-store-memory: "17179869184"
       template:
         spec:
           securityContext:
@@ -44,6 +46,12 @@ spec:
               envFrom:
                 - secretRef:
                     name: crossfuse-services
+              volumeMounts:
+                - {name: shared-memory, mountPath: /dev/shm}
+              # A whole host, so that NCCL can use NVLink. docs/deployment.md adds RDMA.
               resources:
-                requests: {cpu: "8", memory: 64Gi, nvidia.com/gpu: "1"}
-                limits: {cpu: "8", memory: 64Gi, nvidia.com/gpu: "1"}
+                requests: {cpu: "88", memory: 900Gi, nvidia.com/gpu: "8"}
+                limits: {cpu: "88", memory: 900Gi, nvidia.com/gpu: "8"}
+          volumes:
+            - name: shared-memory
+              emptyDir: {medium: Memory, sizeLimit: 64Gi}

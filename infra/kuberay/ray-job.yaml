@@ -4,7 +4,7 @@ kind: RayJob
 metadata:
   name: crossfuse-train
 spec:
-  entrypoint: crossfuse train /etc/crossfuse/config.yaml cluster.workers=2 cluster.device=cuda
+  entrypoint: crossfuse train /etc/crossfuse/config.yaml cluster.workers=16 cluster.device=cuda
   # crossfuse replaces lost workers itself. A retry here would start a second run from step 0.
   backoffLimit: 0
   shutdownAfterJobFinishes: true
@@ -42,7 +42,9 @@ spec:
         replicas: 2
         minReplicas: 2
         maxReplicas: 2
-        rayStartParams: {}
+        rayStartParams:
+          # 16 GiB, which leaves the rest of /dev/shm to NCCL.
+          object-store-memory: "17179869184"
         template:
           spec:
             securityContext:
@@ -55,6 +57,12 @@ spec:
                 envFrom:
                   - secretRef:
                       name: crossfuse-services
+                volumeMounts:
+                  - {name: shared-memory, mountPath: /dev/shm}
+                # A whole host, so that NCCL can use NVLink. docs/deployment.md adds RDMA.
                 resources:
-                  requests: {cpu: "8", memory: 64Gi, nvidia.com/gpu: "1"}
-                  limits: {cpu: "8", memory: 64Gi, nvidia.com/gpu: "1"}
+                  requests: {cpu: "88", memory: 900Gi, nvidia.com/gpu: "8"}
+                  limits: {cpu: "88", memory: 900Gi, nvidia.com/gpu: "8"}
+            volumes:
+              - name: shared-memory
+                emptyDir: {medium: Memory, sizeLimit: 64Gi}
