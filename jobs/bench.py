@@ -4,20 +4,21 @@ import logging
 import shutil
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
 
+from crossfuse.pipeline.bench.ours import checked_paths
 from crossfuse.pipeline.bench.race import Contender, Laps, race
 from crossfuse.pipeline.bench.setting import FUXICTR_MODELS, Setting
-from crossfuse.pipeline.bench.suites import SUITES, USUAL_SUITES, races_of
+from crossfuse.pipeline.bench.suites import MODELS, SUITES, USUAL_SUITES, races_of
 from crossfuse.pipeline.bench.workload import config_tree, write_workload
 from crossfuse.pipeline.config_file import parse_config
 from crossfuse.pipeline.errors import InputError, did_you_mean
-from crossfuse.pipeline.train.machine import chosen_precision, multiplies_bfloat16
+from crossfuse.pipeline.train.fast_paths.paths import SWITCHES, precision_of
 from crossfuse.pipeline.train.tables import check_device_options
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,9 @@ class Measurement:
 
 @dataclass(frozen=True)
 class BenchResult:
-    """`precision` is crossfuse's. `gflops` is the machine's rate in that, and in the others'."""
+    """`fast_paths` has those that each of crossfuse's models took, and `precision` and `speed`
+    what any of them took. `gflops` is the machine's rate in each contender's precision.
+    """
 
     device: str
     threads: int
@@ -50,6 +53,7 @@ class BenchResult:
     speed: dict[str, Any]
     gflops: dict[str, float]
     measurements: list[Measurement]
+    fast_paths: dict[str, list[str]] = field(default_factory=dict)
 
 
 def bench(
@@ -84,22 +88,29 @@ def bench(
         threads = torch.get_num_threads()
         setting = Setting(folder, batch_size, device, threads, checkout, precision, speed)
         write_workload(setting)
-        log.info("The machine's rate")
+        suites = list(dict.fromkeys(suites or usual))
+        for model in dict.fromkeys(model for suite in suites for model in MODELS[suite]):
+            log.info(f"Fast paths for {model}")
+            setting.fast_paths[model] = checked_paths(setting, model)
+        ours = {model: precision_of(setting.paths(model)) for model in setting.fast_paths}
         theirs = "tf32" if device == "cuda" else "float32"
-        flops = {
-            kind: _machine_rate(setting, kind, repeats) for kind in sorted({theirs, precision})
-        }
+        log.info("The machine's rate")
+        kinds = sorted({theirs, *ours.values()})
+        flops = {kind: _machine_rate(setting, kind, repeats) for kind in kinds}
         measurements = []
-        for suite in dict.fromkeys(suites or usual):
+        for suite in suites:
             for work, contenders in races_of(suite, python, checkout is not None).items():
                 log.info(work)
                 results = race(contenders, setting, repeats)
                 for contender, laps in zip(contenders, results, strict=True):
-                    is_ours = contender.module == "ours" or laps is results[0]
-                    rate = flops[precision if is_ours else theirs]
+                    rate = flops[ours.get(contender.model or "", theirs)]
                     measurements.append(_measured(work, contender.name, laps, results[0], rate))
+                    log.info(f"  {contender.name}: {measurements[-1].rows_per_second:,.0f} rows/s")
     gflops = {kind: rate / 1e9 for kind, rate in flops.items()}
-    return BenchResult(device, threads, batch_size, precision, speed, gflops, measurements)
+    taken = frozenset(path for paths in setting.fast_paths.values() for path in paths)
+    speed |= {name: name in taken for name in SWITCHES}
+    figures = gflops, measurements, setting.fast_paths
+    return BenchResult(device, threads, batch_size, precision_of(taken), speed, *figures)
 
 
 def _options(overrides: Sequence[str], device: str) -> tuple[str, dict[str, Any]]:
@@ -109,8 +120,7 @@ def _options(overrides: Sequence[str], device: str) -> tuple[str, dict[str, Any]
     tree = config_tree(Setting("", 1, device, 1, precision="auto"), "xdeepfm")
     config = parse_config(tree, overrides, "the benchmark's config")
     check_device_options(config, device == "cuda")
-    is_fast = multiplies_bfloat16(torch.device(device))
-    return chosen_precision(config.train.precision, device, is_fast), config.speed.model_dump()
+    return config.train.precision, config.speed.model_dump()
 
 
 def _machine_rate(setting: Setting, precision: str, repeats: int) -> float:

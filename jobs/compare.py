@@ -9,7 +9,6 @@ from pathlib import Path
 from statistics import mean, median
 
 from crossfuse.pipeline.config_file import load_config, overridden_tree
-from crossfuse.pipeline.config_model import model_keys
 from crossfuse.pipeline.errors import InputError, RunError
 from crossfuse.pipeline.files import atomic_output, home
 from crossfuse.pipeline.metrics import LOWER_IS_BETTER, as_loss, loss_name
@@ -126,7 +125,7 @@ def _plan(
         for setting in combinations(space, len(models) * seeds):
             changes = [*overrides, f"model.type={model}", *setting.overrides]
             config = load_config(path, changes, drops_foreign_keys=True)
-            used |= (own := {f"model.{key}" for key in model_keys(config.model)})
+            used |= (own := {f"model.{key}" for key in config.model.effective_keys()})
             shown = {k: v for k, v in setting.values.items() if k in own or k[:6] != "model."}
             name = " ".join([model, *(f"{k.rpartition('.')[2]}={v}" for k, v in shown.items())])
             planned[name] = config, _Group(name, shown, sorted(given - own), [])

@@ -166,6 +166,8 @@ class _CatchUp:
         earlier = (n for n in self._journal.nights.recent() if n.date < str(night))
         last_full = max((_parse(n.date) for n in earlier if n.start == "full"), default=None)
         with open_champion(self._registry, self._calendar) as champion:
+            if champion is not None:
+                config = config.keeping_norm_of(champion.predictor.blueprint.options)
             target = target_of(config, champion, self._ready, night)
             ledger = Ledger(
                 request.state, config, target, self._ready, read_decisions(request.state)

@@ -11,7 +11,8 @@ from crossfuse.pipeline.data.fields import model_fields
 from crossfuse.pipeline.errors import InputError, RunError
 from crossfuse.pipeline.stack import installed_stack
 from crossfuse.pipeline.train.machine import Hardware, local_hardware
-from crossfuse.pipeline.train.prepare import MAX_DEFAULT_BATCH, check_data
+from crossfuse.pipeline.train.prepare import check_data
+from crossfuse.pipeline.train.scaling import USUAL_BATCH
 from crossfuse.pipeline.train.tables import (
     Placement,
     Table,
@@ -60,7 +61,7 @@ def plan(
         data = check_data(settings)
         settings, batch_size, rows = data.config, data.batch_size, fitted_rows(data.fit().encoders)
     else:
-        batch_size, rows = settings.train.batch_size or MAX_DEFAULT_BATCH, _stated_rows(settings)
+        batch_size, rows = settings.train.batch_size or USUAL_BATCH, _stated_rows(settings)
     tables = describe_tables(settings, rows)
     if described is not None:
         return _plan_on(described, settings, tables, batch_size)

@@ -85,6 +85,11 @@ class TrainingDisplay:
             f"{counted(event.workers, f'{event.device} worker')}{hosts}, {self._steps:,} steps of "
             f"{self._job.batch_size:,} rows an epoch. Tables: {tables or 'none'}"
         )
+        if event.verdicts:
+            verdicts = (
+                f"{v.path} {'on' if v.is_used else 'off'} ({v.reason})" for v in event.verdicts
+            )
+            log.info(f"Fast paths: {', '.join(verdicts)}")
         if event.workers > (lanes := self._job.config.data.lanes):
             log.warning(
                 f"With {lanes} lanes, some of the {event.workers} workers decode the same rows. "

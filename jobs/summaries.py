@@ -156,16 +156,21 @@ def of_bench(result: "BenchResult") -> str:
             [found.work, found.contender, *speed, size(int(found.peak_memory_mb * 1e6)), floor]
         )
     rates = " and ".join(f"{rate:,.0f} GFLOP/s in {kind}" for kind, rate in result.gflops.items())
-    return (
-        f"{result.device}, {counted(result.threads, 'thread')}, batches of {result.batch_size:,}, "
-        f"crossfuse in {result.precision}\nMatrix products run at {rates}.\n\n{table(rows)}"
+    threads = counted(result.threads, "thread")
+    return "\n".join(
+        [
+            f"{result.device}, {threads}, batches of {result.batch_size:,}",
+            f"Matrix products run at {rates}.",
+            *(f"{m} takes {', '.join(p) or 'no fast path'}." for m, p in result.fast_paths.items()),
+            f"\n{table(rows)}",
+        ]
     )
 
 
 def of_doctor(result: "Diagnosis") -> str:
     versions = table([[name, found or "not installed"] for name, found in result.versions.items()])
     verdict = "\n".join(result.problems) or "Ready to train."
-    return "\n\n".join([versions, "\n".join(result.devices), verdict])
+    return "\n\n".join([versions, "\n".join(result.devices), *result.notes, verdict])
 
 
 def of_demo(result: "DemoResult") -> str:

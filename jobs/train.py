@@ -59,5 +59,6 @@ def _read_config(
     else:
         raise InputError("Give a CONFIG to train, or --resume RUN.")
     if stored is not None:
+        config = config.keeping_norm_of(Config.model_validate(stored.record.config).model)
         stored.check_same_model(config)
     return config

@@ -97,7 +97,7 @@ def _train_on_ray(data: CheckedData, stored: StoredRun, run: Run) -> None:
         check_device_options(data.config, workers.use_gpu)
         check_nodes(local_paths(stored.folder, data.splits), "GPU" if workers.use_gpu else "CPU")
         log.info(f"{ACCEPTED}{stored.folder.root}")
-        job = stored.make_job(data)
+        job = stored.make_job(data, workers.count, workers.use_gpu)
         log.info("Starting workers")
         with TrainingDisplay(job) as display:
 

@@ -1,6 +1,6 @@
 """The compressed interaction network, with its share of the output unit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
@@ -18,8 +18,9 @@ class CIN(nn.Module):
     Each layer is summed over D and weighted by `outputs[k]`. The activation is the identity.
     """
 
-    # The trainer may put Triton's here, in place of torch's tiles.
+    # The trainer may put faster kernels here, in place of torch's tiles.
     training_kernel: FormsKernel | None = None
+    training_quartic: Callable[[Tensor, Tensor, Tensor, torch.dtype], Tensor] | None = None
     _frozen: tuple[Tensor, ...] = ()
 
     def __init__(self, fields: int, widths: Sequence[int]) -> None:
@@ -91,6 +92,8 @@ class CIN(nn.Module):
         own_kernel = plain_forms if torch.compiler.is_exporting() else own_kernel
         if depth <= 3 and own_kernel is None:
             return quartic(with_one, first, above, dtype)
+        if depth <= 3 and self.training and self.training_quartic is not None:
+            return self.training_quartic(with_one, first, above, dtype)
 
         kernel, pairs = own_kernel or tiled_forms, pairs_by_high(fields + 1, x.device)
         both = kernel(with_one, torch.cat([first, above]), pairs, dtype)
@@ -116,4 +119,5 @@ def _on_pairs(quadratic: Tensor, linear: Tensor, constant: Tensor) -> Tensor:
     """Turns [H, m, m], [H, m] and [H] into weights on the distinct pair products of x and 1."""
     pairs, fields = pairs_by_high(linear.shape[1], linear.device), linear.shape[1]
     folded = (quadratic + quadratic.mT.triu(1)).flatten(1)
-    return torch.cat([folded[:, pairs.low * fields + pairs.high], linear, constant[:, None]], 1)
+    on_pairs = folded.index_select(1, pairs.low * fields + pairs.high)
+    return torch.cat([on_pairs, linear, constant[:, None]], 1)

@@ -26,7 +26,8 @@ class DeepCrossing(Towers):
         width = stacked_width(shape)
         self.branches = nn.ModuleList(
             nn.Sequential(
-                mlp(width, [hidden], options.batch_norm, options.dropout), nn.Linear(hidden, width)
+                mlp(width, [hidden], options.normalisation, options.dropout),
+                nn.Linear(hidden, width),
             )
             for hidden in options.hidden_layers
         )

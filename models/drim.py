@@ -28,7 +28,7 @@ class DRIMOptions(DeepOptions):
             )
 
     def idle_keys(self) -> dict[str, str]:
-        implicit = ["hidden_layers", "residual_unit", "batch_norm", "dropout"]
+        implicit = ["hidden_layers", "residual_unit", "norm", "batch_norm", "dropout"]
         keys = {"explicit": implicit, "implicit": ["cin_layers"]}.get(self.towers, [])
         return dict.fromkeys(keys, f"with towers {self.towers}")
 
@@ -53,7 +53,7 @@ class DRIM(Towers):
                 shape.fields * options.embedding_dim,
                 options.residual_unit,
                 options.hidden_layers,
-                options.batch_norm,
+                options.normalisation,
                 options.dropout,
             )
             output = output_unit(options.hidden_layers[-1])

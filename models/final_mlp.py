@@ -58,7 +58,7 @@ class Stream(nn.Module):
         self.gate = nn.Sequential(
             nn.Linear(options.embedding_dim, GATE_WIDTH), nn.ReLU(), nn.Linear(GATE_WIDTH, width)
         )
-        self.mlp = mlp(width, layers, options.batch_norm, options.dropout)
+        self.mlp = mlp(width, layers, options.normalisation, options.dropout)
 
     def forward(self, x0: Tensor) -> Tensor:
         return self.mlp(2 * self.gate(self.condition).sigmoid() * x0)

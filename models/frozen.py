@@ -1,5 +1,8 @@
 """Rewrites a trained network to score with fewer operations, and so a single row sooner."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -43,20 +46,37 @@ class _DenseGrid(nn.Module):
         super().__init__()
         _, paths, up, _ = branch
         layers = [[*path.children()] for path in paths.children()]
-        downs, middles = ([_as_matrix(path[place]) for path in layers] for place in (0, 2))
-        self._layers = [
-            (torch.cat([w for w, _ in downs]), torch.cat([b for _, b in downs])),
-            (torch.block_diag(*(w for w, _ in middles)), torch.cat([b for _, b in middles])),
-            _as_matrix(up),
+        self._stages = [
+            _stage([path[0] for path in layers], torch.cat),
+            _stage([path[2] for path in layers], lambda matrices: torch.block_diag(*matrices)),
+            _stage([up], torch.cat),
         ]
 
     def forward(self, x: Tensor) -> Tensor:
-        down, middle, up = self._layers
-        return F.linear(F.linear(F.linear(x, *down).relu_(), *middle).relu_(), *up)
+        down, middle, up = self._stages
+        return up(middle(down(x).relu_()).relu_())
 
 
-def _as_matrix(layer: nn.Module) -> tuple[Tensor, Tensor]:
-    assert isinstance(layer, nn.Conv2d) and layer.bias is not None
+def _stage(
+    layers: list[nn.Module], join: Callable[[list[Tensor]], Tensor]
+) -> Callable[[Tensor], Tensor]:
+    """The same layer of every path, as one product. Each may be followed by its layer norm."""
+    modules = [module for layer in layers for module in layer.modules()]
+    matrix = join([_as_matrix(module) for module in modules if isinstance(module, nn.Conv2d)])
+    norms = [module for module in modules if isinstance(module, nn.GroupNorm)]
+    bias = torch.cat([module.get_parameter("bias") for module in norms or layers])
+    if not norms:
+        return partial(F.linear, weight=matrix, bias=bias.repeat_interleave(CELLS))
+    weight = torch.cat([norm.weight for norm in norms])
+
+    def normalised(x: Tensor) -> Tensor:
+        grid = F.linear(x, matrix).unflatten(1, (-1, CELLS))
+        return torch.group_norm(grid, len(norms), weight, bias).flatten(1)
+
+    return normalised
+
+
+def _as_matrix(layer: nn.Conv2d) -> Tensor:
     units = torch.eye(layer.in_channels * CELLS, dtype=layer.weight.dtype)
     answers = F.conv2d(units.view(len(units), -1, GRID, GRID), layer.weight, None, 1, layer.padding)
-    return answers.flatten(1).T.contiguous(), layer.bias.detach().repeat_interleave(CELLS)
+    return answers.flatten(1).T.contiguous()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from crossfuse.models.batch_norm import GlobalBatchNorm
-from crossfuse.models.options import DeepOptions, RowShape
+from crossfuse.models.options import DeepOptions, Norm, RowShape
 
 
 class Towers(nn.Module):
@@ -21,23 +21,32 @@ class Towers(nn.Module):
         return sum((part.to(embeddings.dtype) for part in others), first)
 
 
-def dense(inputs: int, outputs: int, batch_norm: bool) -> nn.Module:
+def dense(inputs: int, outputs: int, norm: Norm) -> nn.Module:
     """A linear map, before its activation."""
-    if not batch_norm:
-        return nn.Linear(inputs, outputs)
-    return nn.Sequential(nn.Linear(inputs, outputs, bias=False), GlobalBatchNorm(outputs))
+    layer = nn.Linear(inputs, outputs, bias=norm == "none")
+    if norm == "none":
+        return layer
+    return nn.Sequential(layer, (nn.LayerNorm if norm == "layer" else GlobalBatchNorm)(outputs))
 
 
-def convolution(inputs: int, outputs: int, size: int, batch_norm: bool) -> nn.Module:
+def convolution(inputs: int, outputs: int, size: int, norm: Norm) -> nn.Module:
     """A square convolution that keeps the grid's size, before its activation."""
-    layer = nn.Conv2d(inputs, outputs, size, padding=size // 2, bias=not batch_norm)
-    return nn.Sequential(layer, GlobalBatchNorm(outputs)) if batch_norm else layer
+    layer = nn.Conv2d(inputs, outputs, size, padding=size // 2, bias=norm == "none")
+    if norm == "none":
+        return layer
+    # With one group, that is layer norm over the whole grid.
+    after = nn.GroupNorm(1, outputs) if norm == "layer" else GlobalBatchNorm(outputs)
+    return nn.Sequential(layer, after)
 
 
-def mlp(inputs: int, widths: Sequence[int], batch_norm: bool, dropout: float) -> nn.Sequential:
+def mlp(
+    inputs: int, widths: Sequence[int], batch_norm: Norm | bool, dropout: float
+) -> nn.Sequential:
+    """`batch_norm` is the options' `normalisation`, or whether to use batch norm."""
+    norm: Norm = batch_norm if isinstance(batch_norm, str) else "batch" if batch_norm else "none"
     layers: list[nn.Module] = []
     for before, after in pairwise([inputs, *widths]):
-        layers += [dense(before, after, batch_norm), nn.ReLU(inplace=True), Dropout(dropout)]
+        layers += [dense(before, after, norm), nn.ReLU(inplace=True), Dropout(dropout)]
     return nn.Sequential(*layers)
 
 
@@ -48,7 +57,7 @@ def output_unit(inputs: int) -> nn.Sequential:
 
 def deep_tower(inputs: int, options: DeepOptions) -> nn.Sequential:
     """The options' MLP with its output unit: from [B, inputs] to [B]."""
-    hidden = mlp(inputs, options.hidden_layers, options.batch_norm, options.dropout)
+    hidden = mlp(inputs, options.hidden_layers, options.normalisation, options.dropout)
     return nn.Sequential(hidden, output_unit(options.hidden_layers[-1]))
 
 

@@ -1,11 +1,12 @@
 """What every model is told: the shape of a row, and the `model` section of the config."""
 
-from dataclasses import dataclass, fields
-from typing import ClassVar
+from dataclasses import asdict, dataclass, fields
+from typing import Any, ClassVar, Literal
 
 from torch import nn
 
-# No batch norm rescales such a model's embeddings, so the usual penalty would hold them at zero.
+Norm = Literal["layer", "batch", "none"]
+# No normalisation rescales such a model's embeddings, so the usual penalty would hold them at zero.
 WITHOUT_MLP = {"table_learning_rate": 0.05, "table_l2": 0.01}
 
 
@@ -72,6 +73,10 @@ class ModelOptions:
         """The keys that the other keys' values leave without effect, each with the reason."""
         return {}
 
+    def effective_keys(self) -> dict[str, Any]:
+        """The keys that have an effect, with their values. A model is stored with these."""
+        return {key: value for key, value in asdict(self).items() if key not in self.idle_keys()}
+
     def training_defaults(self) -> dict[str, float]:
         """For the keys of `train` that the user leaves out."""
         return {}
@@ -96,9 +101,37 @@ class EmbeddingOptions(ModelOptions):
 
 @dataclass(frozen=True)
 class DeepOptions(EmbeddingOptions):
+    """`batch_norm` is the older way to set `norm`. Towers read `normalisation`, which has both."""
+
     hidden_layers: tuple[int, ...] = (256, 256, 256)
-    batch_norm: bool = True
+    batch_norm: bool | None = None
     dropout: float = 0.4
+    norm: Norm | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.norm is not None and self.batch_norm is not None:
+            raise ValueError("norm and batch_norm say the same thing; set one of them to null")
+        # A user's own towers may know only `batch_norm`, and count on its being true.
+        if self.has_default_norm and not type(self).__module__.startswith(f"{__package__}."):
+            object.__setattr__(self, "batch_norm", True)
+
+    @property
+    def has_default_norm(self) -> bool:
+        return self.norm is None and self.batch_norm is None
+
+    @property
+    def normalisation(self) -> Norm:
+        if self.batch_norm is not None:
+            return "batch" if self.batch_norm else "none"
+        return self.norm or "layer"
+
+    def effective_keys(self) -> dict[str, Any]:
+        keys = super().effective_keys()
+        if "norm" in keys:
+            keys["norm"] = self.normalisation
+            del keys["batch_norm" if self.batch_norm is None else "norm"]
+        return keys
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from crossfuse.models.layers import Dropout, convolution, dense
+from crossfuse.models.options import Norm
 
 UnitForm = Literal["plain", "bottleneck", "inception"]
 
@@ -22,9 +23,9 @@ MIN_CHANNELS = 4
 class ResidualUnit(nn.Module):
     """`relu(f(x) + x)`, with a linear map on the shortcut where the widths differ."""
 
-    def __init__(self, form: UnitForm, inputs: int, outputs: int, batch_norm: bool) -> None:
+    def __init__(self, form: UnitForm, inputs: int, outputs: int, norm: Norm) -> None:
         super().__init__()
-        self.branch = BRANCHES[form](inputs, outputs, batch_norm)
+        self.branch = BRANCHES[form](inputs, outputs, norm)
         # Each unit starts close to its shortcut, so a deep stack trains as fast as a short one.
         weights = [p for name, p in self.branch.named_parameters() if name.endswith("weight")]
         weights[-1].detach().mul_(0.1)
@@ -37,33 +38,31 @@ class ResidualUnit(nn.Module):
 
 
 def residual_stack(
-    inputs: int, form: UnitForm, widths: Sequence[int], batch_norm: bool, dropout: float
+    inputs: int, form: UnitForm, widths: Sequence[int], norm: Norm, dropout: float
 ) -> nn.Sequential:
     """A dense stem, then a unit for each width: from [B, inputs] to [B, widths[-1]].
 
     Neighbouring fields have nothing in common, so the stem learns the grid that is convolved.
     Only the stem has dropout: along the shortcuts its noise would add up with depth.
     """
-    layers = [dense(inputs, widths[0], batch_norm), nn.ReLU(), Dropout(dropout)]
+    layers = [dense(inputs, widths[0], norm), nn.ReLU(), Dropout(dropout)]
     for before, after in pairwise([widths[0], *widths]):
-        layers.append(ResidualUnit(form, before, after, batch_norm))
+        layers.append(ResidualUnit(form, before, after, norm))
     return nn.Sequential(*layers)
 
 
-def _plain(inputs: int, outputs: int, batch_norm: bool) -> nn.Module:
-    return nn.Sequential(
-        dense(inputs, outputs, batch_norm), nn.ReLU(), dense(outputs, outputs, batch_norm)
-    )
+def _plain(inputs: int, outputs: int, norm: Norm) -> nn.Module:
+    return nn.Sequential(dense(inputs, outputs, norm), nn.ReLU(), dense(outputs, outputs, norm))
 
 
-def _bottleneck(inputs: int, outputs: int, batch_norm: bool) -> nn.Module:
+def _bottleneck(inputs: int, outputs: int, norm: Norm) -> nn.Module:
     """1×1 down, 3×3, 1×1 up."""
-    return OnGrid(inputs, outputs, [3], batch_norm)
+    return OnGrid(inputs, outputs, [3], norm)
 
 
-def _inception(inputs: int, outputs: int, batch_norm: bool) -> nn.Module:
+def _inception(inputs: int, outputs: int, norm: Norm) -> nn.Module:
     """1×1, 3×3 and 5×5 side by side, each behind its own 1×1 reduction."""
-    return OnGrid(inputs, outputs, [1, 3, 5], batch_norm)
+    return OnGrid(inputs, outputs, [1, 3, 5], norm)
 
 
 BRANCHES = {"plain": _plain, "bottleneck": _bottleneck, "inception": _inception}
@@ -72,16 +71,14 @@ BRANCHES = {"plain": _plain, "bottleneck": _bottleneck, "inception": _inception}
 class OnGrid(nn.Sequential):
     """Convolutions on a vector that is seen as a grid: from [B, inputs] to [B, outputs]."""
 
-    def __init__(
-        self, inputs: int, outputs: int, kernel_sizes: list[int], batch_norm: bool
-    ) -> None:
+    def __init__(self, inputs: int, outputs: int, kernel_sizes: list[int], norm: Norm) -> None:
         channels = inputs // CELLS
         narrow = max(outputs // CELLS // REDUCTION, MIN_CHANNELS)
         paths = (
             nn.Sequential(
-                convolution(channels, narrow, 1, batch_norm),
+                convolution(channels, narrow, 1, norm),
                 nn.ReLU(),
-                convolution(narrow, narrow, size, batch_norm),
+                convolution(narrow, narrow, size, norm),
                 nn.ReLU(),
             )
             for size in kernel_sizes
@@ -89,7 +86,7 @@ class OnGrid(nn.Sequential):
         super().__init__(
             nn.Unflatten(1, (channels, GRID, GRID)),
             _SideBySide(paths),
-            convolution(narrow * len(kernel_sizes), outputs // CELLS, 1, batch_norm),
+            convolution(narrow * len(kernel_sizes), outputs // CELLS, 1, norm),
             nn.Flatten(),
         )
         self.sizes = inputs, outputs

@@ -1,12 +1,15 @@
 """The config's keys, types and defaults. docs/config.md explains each."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
+    PlainSerializer,
     PositiveFloat,
     PositiveInt,
     ValidationInfo,
@@ -15,9 +18,9 @@ from pydantic import (
 )
 
 from crossfuse.models.dcn import DCNOptions
-from crossfuse.models.options import SequenceOptions
+from crossfuse.models.options import DeepOptions, ModelOptions, SequenceOptions
 from crossfuse.pipeline.config_features import FeatureConfig, Sharding
-from crossfuse.pipeline.config_model import ModelConfig, model_keys
+from crossfuse.pipeline.config_model import ModelConfig
 from crossfuse.pipeline.config_nightly import ChecksConfig, GateConfig, NightlyConfig
 from crossfuse.pipeline.config_section import Section, one_or_more
 from crossfuse.pipeline.errors import did_you_mean
@@ -26,6 +29,12 @@ from crossfuse.pipeline.storage import absolute, is_remote
 Task = Literal["classification", "regression"]
 Location = Annotated[str, Field(min_length=1), AfterValidator(absolute)]
 Locations = Annotated[list[Location], one_or_more, Field(min_length=1)]
+# `auto` is held as None, so that a switch is true only if the user has switched it on.
+Switch = Annotated[
+    bool | None,
+    BeforeValidator(lambda value: None if value == "auto" else value),
+    PlainSerializer(lambda value: "auto" if value is None else value),
+]
 
 
 class OtherLabel(Section):
@@ -89,7 +98,7 @@ class TrainConfig(Section):
     clip_norm: NonNegativeFloat = 100.0
     schedule: Literal["plateau", "cosine", "constant"] = "plateau"
     warmup_steps: NonNegativeInt = 0
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    precision: Literal["auto", "float32", "tf32", "bfloat16"] = "auto"
 
     def idle_keys(self) -> dict[str, str]:
         return dict.fromkeys(["max_epochs", "patience"] if self.epochs else [], "with train.epochs")
@@ -113,19 +122,18 @@ class ClusterConfig(Section):
 
 class SpeedConfig(Section):
     cache: Location | None = None
-    overlap: bool | None = None
+    overlap: Switch = None
     collectives: Literal["float32", "bfloat16"] = "float32"
-    compile: bool = False
-    cuda_graphs: bool = False
-    triton: bool = False
+    compile: Switch = None
+    cuda_graphs: Switch = None
+    triton: Switch = None
+    fused_cin: Switch = None
     profile: bool = False
 
     @model_validator(mode="after")
     def _can_work(self) -> Self:
         if self.cache and is_remote(self.cache):
             raise ValueError("cache must be a folder on each worker's own disk")
-        if self.cuda_graphs and not self.compile:
-            raise ValueError("cuda_graphs needs speed.compile=true")
         return self
 
 
@@ -167,6 +175,15 @@ class Config(Section):
             for key in section.idle_keys():
                 del values[key]
         return tree
+
+    def keeping_norm_of(self, earlier: ModelOptions) -> Self:
+        """Batch norm was once the default, and a config that names no norm goes on with it."""
+        model = self.model
+        if not (isinstance(model, DeepOptions) and model.has_default_norm):
+            return self
+        if earlier.type != model.type or not earlier.effective_keys().get("batch_norm"):
+            return self
+        return self.model_copy(update={"model": replace(model, batch_norm=True)})
 
     @field_validator("version")
     @classmethod
@@ -249,10 +266,15 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _speed_suits_the_model(self) -> Self:
-        if self.speed.triton and len(model_keys(self.model).get("cin_layers", ())) < 2:
-            raise ValueError("speed.triton has no effect without a CIN of two layers or more")
-        if self.speed.compile and isinstance(self.model, SequenceOptions):
-            raise ValueError("speed.compile needs batches of one shape, and texts vary in length")
+        has_cin = len(self.model.effective_keys().get("cin_layers", ())) >= 2
+        for key in ("triton", "fused_cin"):
+            if getattr(self.speed, key) and not has_cin:
+                raise ValueError(f"speed.{key} has no effect without a CIN of two layers or more")
+        for key in ("compile", "cuda_graphs"):
+            if getattr(self.speed, key) and isinstance(self.model, SequenceOptions):
+                raise ValueError(
+                    f"speed.{key} needs batches of one shape, and texts vary in length"
+                )
         return self
 
     def chosen_shardings(self) -> dict[str, Sharding]:

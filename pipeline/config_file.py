@@ -20,6 +20,9 @@ from crossfuse.pipeline.config_section import Section
 from crossfuse.pipeline.config_yaml import TextLoader, yaml_problem
 from crossfuse.pipeline.errors import InputError, did_you_mean
 
+# Two spellings of one setting, so an override of either replaces both.
+NORM_KEYS = "norm", "batch_norm"
+
 
 def load_config(
     path: str | Path, overrides: Sequence[str] = (), drops_foreign_keys: bool = False
@@ -97,6 +100,9 @@ def _apply(tree: dict[str, Any], override: str) -> None:
     ):
         # But for ids and lists of them, kinds share few keys, so the old kind's go with it.
         section.clear()
+    if parents == ["model"] and last in NORM_KEYS and value is not None:
+        for other in NORM_KEYS:
+            section.pop(other, None)
     section[last] = value
 
 

@@ -1,6 +1,5 @@
 """The config's `model`, whose keys are the fields of its type's options."""
 
-from dataclasses import asdict
 from typing import Annotated, Any
 
 from pydantic import PlainSerializer, PlainValidator, TypeAdapter
@@ -21,11 +20,6 @@ def model_options_class(model_type: object) -> type[ModelOptions]:
     return CATALOG[model_type]
 
 
-def model_keys(options: ModelOptions) -> dict[str, Any]:
-    """Those that have an effect."""
-    return {key: value for key, value in asdict(options).items() if key not in options.idle_keys()}
-
-
 def _parse_model(value: Any) -> ModelOptions:
     if isinstance(value, ModelOptions):
         return value
@@ -38,4 +32,8 @@ def _parse_model(value: Any) -> ModelOptions:
     return parsed
 
 
-ModelConfig = Annotated[ModelOptions, PlainValidator(_parse_model), PlainSerializer(model_keys)]
+ModelConfig = Annotated[
+    ModelOptions,
+    PlainValidator(_parse_model),
+    PlainSerializer(lambda options: options.effective_keys()),
+]

@@ -60,12 +60,12 @@ MIXED = ["features.site.sharding=data_parallel", "features.tags.sharding=row_wis
 @pytest.mark.parametrize(
     ("workers", "options"),
     [
-        (3, ["model.type=drim", *MIXED]),
+        (3, ["model.type=drim", "model.norm=batch", *MIXED]),
         (2, ["train.table_optimizer=adam", "train.schedule=cosine"]),
         (1, ["train.table_optimizer=rowwise_adagrad", "train.optimizer=adagrad"]),
     ],
 )
-def test_a_resumed_run_is_bit_identical_with_dropout_and_batch_norm(config, workers, options):
+def test_a_resumed_run_is_bit_identical_with_dropout_and_either_norm(config, workers, options):
     whole = train(make_job(config, *SHORT, "checkpoint.background=true", *options), workers)
     job = make_job(config, *STREAMED, *options)
     train(job, workers, stop_before=17)

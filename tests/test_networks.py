@@ -78,11 +78,11 @@ def test_a_model_that_follows_its_fields_scores_the_same_in_another_order(option
 
 
 @pytest.mark.parametrize("unit", ["plain", "bottleneck", "inception"])
-@pytest.mark.parametrize("batch_norm", [True, False])
-def test_freezing_changes_no_output(unit, batch_norm):
+@pytest.mark.parametrize("norm", ["layer", "batch", "none"])
+def test_freezing_changes_no_output(unit, norm):
     torch.manual_seed(0)
     options = CATALOG["drim"](
-        embedding_dim=3, hidden_layers=(32, 48, 1024), residual_unit=unit, batch_norm=batch_norm
+        embedding_dim=3, hidden_layers=(32, 48, 1024), residual_unit=unit, norm=norm
     )
     towers = options.build(RowShape(4, 1, widths=(3,) * 4)).double()
     inputs = torch.randn(9, 4, 3).double(), torch.randn(9, 1, 2).double()
@@ -91,4 +91,4 @@ def test_freezing_changes_no_output(unit, batch_norm):
     towers(*inputs)
     expected, modules = towers.eval()(*inputs), len([*towers.modules()])
     torch.testing.assert_close(freeze(towers)(*inputs), expected, rtol=1e-9, atol=1e-9)
-    assert len([*towers.modules()]) < modules or (unit, batch_norm) == ("plain", False)
+    assert len([*towers.modules()]) < modules or (unit == "plain" and norm != "batch")

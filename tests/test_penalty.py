@@ -18,5 +18,5 @@ def test_each_lookup_pays_its_share_of_its_row_s_penalty(lists):
     expected = [
         [shares[0, row], shares[1, rows].mean()] for row, rows in zip([2, 0], lists, strict=True)
     ]
-    decays = TablePenalty(encoders, 10, 0.5, torch.device("cpu")).decays(batch)
+    decays = TablePenalty(encoders, 10, None, 0.5, torch.device("cpu")).decays(batch)
     assert decays.numpy() == pytest.approx(np.array(expected))

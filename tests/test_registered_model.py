@@ -75,7 +75,7 @@ def test_the_run_records_the_job(job):
         assert (job.artifacts / plot).read_bytes().startswith(b"\x89PNG")
     assert make_job(job.artifacts / "config.yaml").config.model.type == "drim"
     kept = [path.name for path in (job.folder / "home/runs/clicks").glob("*/*")]
-    assert sorted(kept) == ["owner", "run.json"]
+    assert sorted(kept) == ["fast_paths.json", "owner", "run.json"]
 
 
 def test_evaluate_agrees_with_the_trainer(job):

@@ -13,18 +13,21 @@ from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.serve.blueprint import Blueprint
 from crossfuse.pipeline.serve.predictor import Predictor
 from crossfuse.pipeline.train.copied_tables import CopiedTables
+from crossfuse.pipeline.train.sharded_tables import ShardedTables
 from crossfuse.pipeline.train.sharding import EPSILON
 
 DETERMINISTIC = ["train.epochs=1", "train.batch_size=40", "model.dropout=0"]
-DETERMINISTIC += ["model.batch_norm=false"]
 # A list shares a table with an id, and one table spans several runs of initial values.
 SHARING = FEATURES | {"tags": {"kind": "ids", "table": "user_id"}}
 SHARING["user_id"] = {"kind": "id", "encoding": "hash", "size": 40_000}
+# Without a list, the ids take another way to the tables.
+SINGLE_IDS = SHARING | {"views": {"kind": "id", "table": "user_id"}}
+del SINGLE_IDS["tags"]
 
 
-@pytest.fixture(scope="module")
-def config(tmp_path_factory):
-    return click_config(tmp_path_factory.mktemp("clicks"), features=SHARING)
+@pytest.fixture(scope="module", params=[SHARING, SINGLE_IDS], ids=["a list", "single ids"])
+def config(tmp_path_factory, request):
+    return click_config(tmp_path_factory.mktemp("clicks"), features=request.param)
 
 
 def large_files():
@@ -72,6 +75,24 @@ def test_row_wise_adagrad_is_the_same_copied_and_sharded(config, alone):
     scores = run(config, 1, optimizer).scores
     assert run(config, 2, optimizer, *MIXED).scores == pytest.approx(scores, abs=1e-5)
     assert np.abs(scores - alone).max() > 0.01
+
+
+def as_if_with_lists():
+    large_files()
+    lookups = ShardedTables.lookups
+    ShardedTables.lookups = lambda tables, linear, has_lists: lookups(tables, linear, True)
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_single_ids_give_the_model_that_torchrec_s_collections_give(tmp_path, workers):
+    """With fields of unlike widths, and a last batch that leaves two workers no row."""
+    config = click_config(tmp_path, 401, SINGLE_IDS)
+    options = [*DETERMINISTIC, *MIXED, "model.embedding_dim=null", "model.field_widths=paper"]
+    direct, jagged = (
+        train(make_job(config, *options), workers, set_up=set_up).scores
+        for set_up in (large_files, as_if_with_lists)
+    )
+    assert direct == pytest.approx(jagged, abs=1e-5)
 
 
 def test_adam_on_copied_tables_is_torch_s_adam():

@@ -19,11 +19,11 @@ from crossfuse.pipeline.config_file import load_config
 from crossfuse.pipeline.data import parquet_file
 from crossfuse.pipeline.errors import InputError, RunError
 from crossfuse.pipeline.serve.blueprint import Blueprint
-from crossfuse.pipeline.train import speed
 from crossfuse.pipeline.train.events import TIME_USES, Incident, Traced
+from crossfuse.pipeline.train.fast_paths import paths
 from crossfuse.pipeline.train.learner import Learner
 from crossfuse.pipeline.train.loop import training_reader
-from crossfuse.pipeline.train.machine import chosen_precision, share_cores
+from crossfuse.pipeline.train.machine import share_cores
 from crossfuse.pipeline.train.tables import check_device_options
 
 SHORT = ["train.epochs=1", "train.batch_size=80", "model.dropout=0"]
@@ -62,7 +62,7 @@ def test_bfloat16_collectives_round_and_no_more(config, plain):
 
 
 def no_bfloat16_on_the_second():
-    speed.multiplies_bfloat16 = lambda device: torch.distributed.get_rank() == 0
+    paths.multiplies_bfloat16 = lambda device: torch.distributed.get_rank() == 0
 
 
 def test_bfloat16_resumes_exactly_and_scores_in_float32(config):
@@ -81,11 +81,6 @@ def test_bfloat16_resumes_exactly_and_scores_in_float32(config):
     assert whole.stored_scores() == pytest.approx(whole.scores, abs=1e-5)
     assert np.abs(whole.scores - exact.scores).mean() > 1e-6
     assert np.corrcoef(whole.scores, exact.scores)[0, 1] > 0.97
-
-
-def test_auto_takes_bfloat16_only_on_cpus_that_have_it():
-    found = [chosen_precision("auto", d, has) for d in ("cpu", "cuda") for has in (True, False)]
-    assert found == ["bfloat16", "float32", "float32", "float32"]
 
 
 @pytest.mark.parametrize("depth", [2, 3, 4])
@@ -182,8 +177,9 @@ def test_a_cache_that_can_t_be_written_says_so(config, alone):
     [
         (["speed.triton=true"], "without a CIN"),
         (["speed.triton=true", "model.type=drim"], "needs GPU workers"),
-        (["speed.cuda_graphs=true"], "needs speed.compile"),
-        (["speed.cuda_graphs=true", "speed.compile=true"], "needs GPU workers"),
+        (["speed.fused_cin=true"], "without a CIN"),
+        (["speed.cuda_graphs=true"], "needs GPU workers"),
+        (["train.precision=tf32"], "needs GPU workers"),
         (["speed.cache=s3://bucket/cache"], "own disk"),
     ],
 )
@@ -193,5 +189,6 @@ def test_an_option_that_can_t_work_is_refused(config, options, message):
 
 
 def test_torch_and_the_reader_share_a_worker_s_cores():
-    assert [share_cores(n, torch.device("cpu")) for n in (1, 2, 16)] == [(1, 1), (2, 1), (15, 1)]
-    assert [share_cores(n, torch.device("cuda")) for n in (1, 4, 16)] == [(1, 1), (1, 3), (1, 8)]
+    on_cpus = [share_cores(n, torch.device("cpu")) for n in (1, 2, 16, 96)]
+    assert on_cpus == [(1, 1), (2, 1), (15, 1), (91, 5)]
+    assert [share_cores(n, torch.device("cuda")) for n in (1, 4, 24)] == [(1, 1), (1, 3), (1, 23)]

@@ -83,14 +83,14 @@ def test_cin_matches_a_case_worked_by_hand():
     [("plain", []), ("bottleneck", [1, 3, 1]), ("inception", [1, 1, 1, 3, 1, 5, 1])],
 )
 def test_residual_units_have_the_papers_forms(form, kernels):
-    unit = ResidualUnit(form, 64, 64, batch_norm=False)
+    unit = ResidualUnit(form, 64, 64, "none")
     found = [m.kernel_size[0] for m in unit.modules() if isinstance(m, torch.nn.Conv2d)]
     assert found == kernels
     for parameter in unit.parameters():
         parameter.detach().zero_()
     x = torch.rand(3, 64)
     assert torch.equal(unit(x), x)
-    assert ResidualUnit(form, 64, 32, batch_norm=False)(x).shape == (3, 32)
+    assert ResidualUnit(form, 64, 32, "none")(x).shape == (3, 32)
 
 
 def test_dropout_drops_its_share_in_every_column_and_keeps_the_mean():

@@ -136,10 +136,16 @@ def _bands(matrices: list[Tensor]) -> list[tuple[slice, Tensor]]:
 @torch.inference_mode(False)
 def _term_places(size: int, device: torch.device) -> Tensor:
     """For each two pairs, the place of their product among the stairs' terms: [P·P]."""
+    rights, lefts = sorted_terms(size, device)
+    pairs = range(size * (size + 1) // 2)
+    widths = [stair.lefts for stair in _stairs(size) for _ in pairs[stair.rights]]
+    return torch.tensor([0, *accumulate(widths)], device=device)[rights] + lefts
+
+
+def sorted_terms(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """For each two pairs, the right and the left pair that have the same product: two of [P·P]."""
     left, right = pairs_by_high(size, device), pairs_by_low(size, device)
     fields = torch.stack([left.low, left.high], 1)
     both = torch.cat(torch.broadcast_tensors(fields[:, None], fields[None]), 2)
     first, second, third, fourth = both.flatten(0, 1).sort(1).values.unbind(1)
-    widths = [stair.lefts for stair in _stairs(size) for _ in range(len(fields))[stair.rights]]
-    row_starts = torch.tensor([0, *accumulate(widths)], device=device)
-    return row_starts[right.places[third, fourth]] + left.places[first, second]
+    return right.places[third, fourth], left.places[first, second]

@@ -16,6 +16,9 @@ SHARE = {"FORMS": 64, "PAIRS": 64, "COLUMNS": 64}
 # The forms' gradient is summed in so many runs of columns. Atomics would make it vary by run.
 RUNS = 16
 LAUNCH = {"num_warps": 4, "num_stages": 2}
+# For float32: three TF32 products on the tensor cores are about as exact as one in "ieee", whose
+# sums don't fit the registers.
+PRECISION = tl.constexpr("tf32x3")
 
 
 @triton.jit
@@ -53,7 +56,7 @@ def values_kernel(
     for start in range(0, P, PAIRS):
         p = start + tl.arange(0, PAIRS)
         products = _products(x, low, high, p, P, columns, N)
-        total = tl.dot(_rows(forms, k, k < K, p, P), products, total, input_precision="ieee")
+        total = tl.dot(_rows(forms, k, k < K, p, P), products, total, input_precision=PRECISION)
     _store(values, k, k < K, columns, N, total)
 
 
@@ -69,7 +72,9 @@ def form_slopes_kernel(
     for step in range(STEPS):
         columns = (run * STEPS + step) * COLUMNS + tl.arange(0, COLUMNS)
         products = tl.trans(_products(x, low, high, p, P, columns, N))
-        total = tl.dot(_rows(grad, k, k < K, columns, N), products, total, input_precision="ieee")
+        total = tl.dot(
+            _rows(grad, k, k < K, columns, N), products, total, input_precision=PRECISION
+        )
     _store(sums, run * K + k, k < K, p, P, total)
 
 
@@ -91,7 +96,7 @@ def x_slopes_kernel(
                 _rows(forms_by_pair, p, p < P, k, K),
                 _rows(grad, k, k < K, columns, N),
             )
-            weights = tl.dot(by_pair, upstream, weights, input_precision="ieee")
+            weights = tl.dot(by_pair, upstream, weights, input_precision=PRECISION)
         lows, highs = tl.load(low + p, p < P, other=0), tl.load(high + p, p < P, other=0)
         total = _add_to_rows(total, rows, lows, weights, _rows(x, highs, p < P, columns, N))
         total = _add_to_rows(total, rows, highs, weights, _rows(x, lows, p < P, columns, N))
@@ -104,7 +109,7 @@ def _add_to_rows(
 ) -> tensor:
     """A product with zeros and ones takes each pair's slope to its row, with no atomics."""
     choice = tl.where(rows[:, None] == targets[None, :], 1.0, 0.0).to(partners.dtype)
-    return tl.dot(choice, (weights * partners).to(partners.dtype), total, input_precision="ieee")
+    return tl.dot(choice, (weights * partners).to(partners.dtype), total, input_precision=PRECISION)
 
 
 def _blocks(count: int, name: str) -> int:

@@ -36,7 +36,7 @@ class Work:
     run: Callable[[], int]
     clock: Callable[[], float] = time.perf_counter
     counted: bool = True
-    is_ours: bool = False
+    is_compiled: bool = False
     peak_bytes: Callable[[], int] | None = None
 
 
@@ -51,13 +51,12 @@ def main() -> None:
     work = getattr(import_module(f"crossfuse.pipeline.bench.{module}"), function)(
         setting, *arguments
     )
-    is_compiled = setting.speed.get("compile", False) and work.is_ours
-    print(json.dumps(_warm_up(work, is_compiled) if work.counted else 0), file=answers)
+    print(json.dumps(_warm_up(work, setting.device) if work.counted else 0), file=answers)
     for _ in sys.stdin:
         print(json.dumps(_lap(work, setting.device)), file=answers)
 
 
-def _warm_up(work: Work, is_compiled: bool) -> float:
+def _warm_up(work: Work, device: str) -> float:
     """Gives the matrix products' operations for each row."""
 
     def in_place_product(_: Any, left: torch.Size, right: torch.Size, **__: Any) -> int:
@@ -66,11 +65,11 @@ def _warm_up(work: Work, is_compiled: bool) -> float:
     counted = {torch.ops.aten.addmm_: in_place_product}
     # torch.compile would give up for good on code that it first met under a counter.
     with (
-        torch.compiler.set_stance("force_eager") if is_compiled else nullcontext(),
+        torch.compiler.set_stance("force_eager") if work.is_compiled else nullcontext(),
         FlopCounterMode(display=False, custom_mapping=counted) as counter,
     ):
         rows = work.run()
-    for _ in range(COMPILING_RUNS * is_compiled):
+    for _ in range(COMPILING_RUNS * (work.is_compiled or device == "cuda")):
         work.run()
     return counter.get_total_flops() / rows
 

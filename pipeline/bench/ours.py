@@ -1,5 +1,6 @@
 """crossfuse's own contenders."""
 
+import logging
 import multiprocessing
 import os
 import time
@@ -13,6 +14,7 @@ import torch.distributed as dist
 import yaml
 
 import crossfuse
+from crossfuse.models.network import Network
 from crossfuse.pipeline.bench.contender import Work
 from crossfuse.pipeline.bench.setting import Setting
 from crossfuse.pipeline.bench.workload import (
@@ -26,16 +28,20 @@ from crossfuse.pipeline.data.reader import PREFETCH_BATCHES
 from crossfuse.pipeline.serve.blueprint import Blueprint
 from crossfuse.pipeline.tracking.store import connect
 from crossfuse.pipeline.train.events import TIME_USES
+from crossfuse.pipeline.train.fast_paths.check import check
+from crossfuse.pipeline.train.fast_paths.paths import open_paths, settled_paths
 from crossfuse.pipeline.train.job import Job
+from crossfuse.pipeline.train.machine import multiplies_bfloat16
 from crossfuse.pipeline.train.process import COLLECTIVE_TIMEOUT, keep_freed_memory, stop_preempting
 from crossfuse.pipeline.train.record import StoredRun
+
+log = logging.getLogger(__name__)
 
 
 def step(setting: Setting, model: str, table_scale: int = 1) -> Work:
     """The trainer's own step, on batches that are already in memory."""
-    return Work(
-        _stepper(setting, _job(setting, model, table_scale), join_group(setting)), is_ours=True
-    )
+    run = _stepper(setting, _job(setting, model, table_scale), join_group(setting))
+    return Work(run, is_compiled="compile" in setting.paths(model))
 
 
 def workers(setting: Setting, model: str, size: int) -> Work:
@@ -75,6 +81,19 @@ def job(setting: Setting, model: str, steps: int) -> Work:
         counted=False,
         peak_bytes=lambda: int(1e6 * runs[-1]["peak_memory_mb"]),
     )
+
+
+def checked_paths(setting: Setting, model: str) -> list[str]:
+    """The fast paths that a long job would take here."""
+    job = _job(setting, model)
+    device = torch.device("cuda", 0) if setting.device == "cuda" else torch.device("cpu")
+    blueprint = Blueprint.read(job.folder.blueprint)
+    settled = settled_paths(job.config, device, multiplies_bfloat16(device))
+    wanted = open_paths(job.config, Network(blueprint.shape, blueprint.options), device, workers=1)
+    verdicts = check(job, device, settled, wanted)
+    for verdict in verdicts:
+        log.info(f"  {verdict.path}: {verdict.outcome}, {verdict.reason}")
+    return sorted(settled | {verdict.path for verdict in verdicts if verdict.is_used})
 
 
 def join_group(setting: Setting, rank: int = 0, size: int = 1) -> torch.device:

@@ -37,17 +37,20 @@ def tower(setting: Setting, kind: str, is_fast: bool) -> Work:
     form: Callable[[Tensor], Tensor] = (
         module.to(setting.device) if is_fast else module.to(setting.device).reference
     )
-    is_rounded = is_fast and setting.precision == "bfloat16"
+    paths = frozenset({"tf32"})
     if is_fast:
-        keep_freed_memory()
-    if setting.speed.get("triton") and isinstance(module, CIN):
-        from crossfuse.models.kernels.triton_forms import triton_forms
+        from crossfuse.pipeline.train.speed import prepare_gpu, use_kernels
 
-        module.training_kernel = triton_forms
+        paths = setting.paths("dcn" if kind == "cross" else "xdeepfm")
+        keep_freed_memory()
+        prepare_gpu()
+        if isinstance(module, CIN):
+            use_kernels(module, paths)
     # As in training, a CIN on torch's tiles stays uncompiled.
-    if is_fast and setting.speed.get("compile") and (kind == "cross" or setting.speed["triton"]):
-        form = torch.compile(form, mode="reduce-overhead" if setting.speed["cuda_graphs"] else None)
-    torch.backends.cuda.matmul.allow_tf32 = not is_fast
+    is_compiled = "compile" in paths and (kind == "cross" or "triton" in paths)
+    form = torch.compile(form) if is_compiled else form
+    is_rounded = "bfloat16" in paths
+    torch.backends.cuda.matmul.allow_tf32 = "tf32" in paths
 
     def run() -> int:
         module.zero_grad()
@@ -56,7 +59,7 @@ def tower(setting: Setting, kind: str, is_fast: bool) -> Work:
         logits.sum().backward()
         return len(x0)
 
-    return Work(run, is_ours=is_fast)
+    return Work(run, is_compiled=is_compiled)
 
 
 def decoding(setting: Setting) -> Work:

@@ -20,13 +20,17 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Contender:
-    """`function`, in `module` of this package, builds its work from a setting and `arguments`."""
+    """`function`, in `module` of this package, builds its work from a setting and `arguments`.
+
+    It takes the fast paths of our `model`, if it names one.
+    """
 
     name: str
     module: str
     function: str
     arguments: tuple[Any, ...] = ()
     python: str = sys.executable
+    model: str | None = None
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,10 @@ FUXICTR_MODELS = {
 
 @dataclass(frozen=True)
 class Setting:
-    """`fuxictr` is a checkout of that project. `precision` and `speed` are for our contenders."""
+    """`fuxictr` is a checkout of that project. `precision` and `speed` are for our contenders.
+
+    `fast_paths` has, for each model that has been checked, what those two come to.
+    """
 
     folder: str
     batch_size: int
@@ -24,6 +27,11 @@ class Setting:
     fuxictr: str | None = None
     precision: str = "float32"
     speed: dict[str, Any] = field(default_factory=dict)
+    fast_paths: dict[str, list[str]] = field(default_factory=dict)
+
+    def paths(self, model: str) -> frozenset[str]:
+        stated = [self.precision, *(key for key, value in self.speed.items() if value is True)]
+        return frozenset(self.fast_paths.get(model, stated))
 
     def clicks(self, split: str) -> Path:
         return Path(self.folder, f"{split}.parquet")

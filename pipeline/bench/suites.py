@@ -3,23 +3,34 @@
 from crossfuse.pipeline.bench.race import Contender
 
 Races = dict[str, list[Contender]]
-SUITES = ("towers", "step", "reader", "job", "workers", "rows")
+JOB_STEPS = 300
+# Each suite, and the models whose steps or towers it times.
+MODELS = {
+    "towers": ["dcn", "xdeepfm"],
+    "step": ["dcn", "xdeepfm", "drim"],
+    "reader": [],
+    "job": ["dcn"],
+    "workers": ["dcn", "drim"],
+    "rows": ["dcn"],
+}
+SUITES = tuple(MODELS)
 # The last takes a quarter of an hour on two cores.
 USUAL_SUITES = SUITES[:-1]
-JOB_STEPS = 300
 
 
 def races_of(suite: str, peers: str | None, has_fuxictr: bool) -> Races:
     """`peers` is the Python of their environment."""
     if suite == "towers":
-        forms = {"crossfuse": True, "textbook": False}
         return {
-            kind: [Contender(name, "plain", "tower", (kind, forms[name])) for name in forms]
-            for kind in ("cin", "cross")
+            kind: [
+                Contender("crossfuse", "plain", "tower", (kind, True), model=model),
+                Contender("textbook", "plain", "tower", (kind, False)),
+            ]
+            for kind, model in {"cin": "xdeepfm", "cross": "dcn"}.items()
         }
     if suite == "step":
-        races = {f"{m} step": _steps(m, peers, has_fuxictr) for m in ("dcn", "xdeepfm", "drim")}
-        races["dcn step"].append(Contender("tables ×10", "ours", "step", ("dcn", 10)))
+        races = {f"{m} step": _steps(m, peers, has_fuxictr) for m in MODELS[suite]}
+        races["dcn step"].append(_step("tables ×10", "dcn", 10))
         return races
     if suite == "reader":
         decoding = Contender("pyarrow decoding", "plain", "decoding")
@@ -29,21 +40,25 @@ def races_of(suite: str, peers: str | None, has_fuxictr: bool) -> Races:
         }
     if suite == "job":
         job = Contender("crossfuse", "ours", "job", ("dcn", JOB_STEPS))
-        return {"dcn job": [job, Contender("bare step", "ours", "step", ("dcn",))]}
+        return {"dcn job": [job, _step("bare step", "dcn")]}
     if suite == "workers":
         sizes = {"two workers": 2, "one worker": 1}
         return {
             f"{model} workers": [
                 Contender(name, "ours", "workers", (model, sizes[name])) for name in sizes
             ]
-            for model in ("dcn", "drim")
+            for model in MODELS[suite]
         }
     steps = {"rows ×10": 2 * JOB_STEPS, "rows ×1": JOB_STEPS // 5}
     return {"dcn rows": [Contender(name, "ours", "job", ("dcn", steps[name])) for name in steps]}
 
 
+def _step(name: str, model: str, table_scale: int = 1) -> Contender:
+    return Contender(name, "ours", "step", (model, table_scale), model=model)
+
+
 def _steps(model: str, peers: str | None, has_fuxictr: bool) -> list[Contender]:
-    contenders = [Contender("crossfuse", "ours", "step", (model,))]
+    contenders = [_step("crossfuse", model)]
     if peers and model != "drim":
         contenders += [Contender("FuxiCTR", "peers", "fuxictr", (model,), peers)] * has_fuxictr
         return [*contenders, Contender("DeepCTR-Torch", "peers", "deepctr", (model,), peers)]

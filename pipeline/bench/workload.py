@@ -14,6 +14,7 @@ from crossfuse.pipeline.data.dataset import open_dataset
 from crossfuse.pipeline.data.encoders import RESERVED_ROWS
 from crossfuse.pipeline.data.reader import Reader
 from crossfuse.pipeline.data.split import count_split
+from crossfuse.pipeline.train.fast_paths.paths import SWITCHES, precision_of
 from crossfuse.pipeline.train.prepare import CheckedData, check_data
 
 STEPS = {"train": 100, "valid": 5}
@@ -54,13 +55,20 @@ def config_tree(setting: Setting, model: str, table_scale: int | None = 1) -> di
         options |= {"cross_layers": shape.CROSS_LAYERS, "linear": False}
     else:
         options |= {"cin_layers": shape.CIN_LAYERS}
+    precision, speed = setting.precision, dict(setting.speed)
+    if model in setting.fast_paths:
+        precision = precision_of(paths := setting.paths(model))
+        speed |= {name: name in paths for name in SWITCHES}
+    if model == "dcn":
+        speed |= {"triton": False, "fused_cin": False}
     return {
         "name": "bench",
         "data": {"label": "click"} | {split: str(setting.clicks(split)) for split in STEPS},
         "features": features,
         "model": options,
-        "train": {"epochs": 1, "batch_size": setting.batch_size, "precision": setting.precision},
-        "speed": setting.speed | ({"triton": False} if model == "dcn" else {}),
+        "train": {"epochs": 1, "batch_size": setting.batch_size, "precision": precision},
+        "speed": speed,
+        "checkpoint": {"path": str(Path(setting.folder, "runs"))},
         "cluster": {"workers": 1, "device": setting.device},
     }
 

@@ -1,7 +1,9 @@
 """One lane's rows for one epoch: streamed, encoded and shuffled."""
 
+from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Executor
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +11,20 @@ import numpy as np
 from crossfuse.pipeline.data.batch import Rows
 from crossfuse.pipeline.data.encoded_parts import EncodedParts
 from crossfuse.pipeline.data.split import Part
+
+# How much of a row group is read before its turn. The rest of a larger one is streamed.
+READ_AHEAD_ROWS = 1 << 20
+
+
+class Threads(NamedTuple):
+    """`windows` makes each lane's next window. `reads` decodes its next `depth` row groups.
+
+    They are two pools, since a window waits for its reads.
+    """
+
+    windows: Executor
+    reads: Executor
+    depth: int
 
 
 class Shuffle(NamedTuple):
@@ -48,24 +64,24 @@ def open_lane(
     pieces: Sequence[Piece],
     shuffle: Shuffle | None,
     start: int,
-    pool: Executor | None,
+    threads: Threads | None,
 ) -> Cursor:
     """Visits its row groups in a seeded order, and permutes their rows a window at a time.
 
     Row n of a lane is the same row wherever reading began, so a run can resume at any step.
-    With a `pool`, the next window is made while this one is used.
+    With `threads`, the next window is made while this one is used.
     """
     if shuffle is None:
-        chunks = _stream(source, pieces, start)
+        chunks = _stream(source, pieces, start, threads)
     else:
         seed, size, first_size = shuffle
         order = np.random.default_rng([*seed, 0]).permutation(len(pieces))
         number = (start - first_size) // size + 1
         start = max(first_size + (number - 1) * size, 0)
-        stream = Cursor(_stream(source, [pieces[place] for place in order], start), start)
+        stream = Cursor(_stream(source, [pieces[place] for place in order], start, threads), start)
         rows = sum(piece.stop - piece.start for piece in pieces)
         chunks = _windows(stream, shuffle, number, rows)
-    return Cursor(chunks if pool is None else _ahead(chunks, pool), start)
+    return Cursor(chunks if threads is None else _ahead(chunks, threads.windows), start)
 
 
 def pieces_of(parts: Sequence[Part], start: int, stop: int) -> list[Piece]:
@@ -77,11 +93,34 @@ def pieces_of(parts: Sequence[Part], start: int, stop: int) -> list[Piece]:
     return pieces
 
 
-def _stream(source: EncodedParts, pieces: Sequence[Piece], skip: int) -> Iterator[Rows]:
+def _stream(
+    source: EncodedParts, pieces: Sequence[Piece], skip: int, threads: Threads | None
+) -> Iterator[Rows]:
+    reads = _reads(source, pieces, skip)
+    if threads is None or not threads.depth:
+        yield from chain.from_iterable(reads)
+        return
+    ahead = deque(threads.reads.submit(_begun, read) for read in islice(reads, threads.depth))
+    while ahead:
+        chunks, rest = ahead.popleft().result()
+        ahead.extend(threads.reads.submit(_begun, read) for read in islice(reads, 1))
+        while chunks:
+            yield chunks.popleft()
+        yield from rest
+
+
+def _reads(source: EncodedParts, pieces: Sequence[Piece], skip: int) -> Iterator[Iterator[Rows]]:
     for part, start, stop in pieces:
         if skip < stop - start:
-            yield from source.read(part, start + skip, stop)
+            yield source.read(part, start + skip, stop)
         skip = max(skip - (stop - start), 0)
+
+
+def _begun(read: Iterator[Rows]) -> tuple[deque[Rows], Iterator[Rows]]:
+    chunks: deque[Rows] = deque()
+    while sum(map(len, chunks)) < READ_AHEAD_ROWS and (chunk := next(read, None)) is not None:
+        chunks.append(chunk)
+    return chunks, read
 
 
 def _windows(stream: Cursor, shuffle: Shuffle, first: int, rows: int) -> Iterator[Rows]:

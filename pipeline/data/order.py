@@ -58,6 +58,12 @@ class Order:
         sizes = (sum(d.stop - d.start for d in self.draws(step, rank, workers)) for step in steps)
         return {size for size, _ in Counter(filter(None, sizes)).most_common(4)}
 
+    def share_spread(self, workers: int) -> int:
+        """The most that a worker's shares of full batches differ: a row for each of its lanes."""
+        if len(self.stratum_rows) == 1 and self.batch_size % self.lanes == 0:
+            return 0
+        return len(self.stratum_rows) * (self.lanes // workers + 2)
+
     def _runs(
         self, step: int, rank: np.ndarray, lanes: np.ndarray, workers: int
     ) -> tuple[np.ndarray, np.ndarray]:

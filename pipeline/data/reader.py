@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Generator, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -10,7 +10,7 @@ from typing import TypeVar
 from crossfuse.pipeline.data.batch import Batch, Rows, make_batch
 from crossfuse.pipeline.data.encoded_parts import EncodedParts
 from crossfuse.pipeline.data.encoders import Encoders
-from crossfuse.pipeline.data.lane import Cursor, Shuffle, open_lane, pieces_of
+from crossfuse.pipeline.data.lane import Cursor, Shuffle, Threads, open_lane, pieces_of
 from crossfuse.pipeline.data.order import Draw, Order
 from crossfuse.pipeline.data.split import Split
 
@@ -51,13 +51,13 @@ class Reader:
     def _read(self, epoch: int, first_step: int) -> Generator[Batch, None, None]:
         order, shape = self.order, self.encoders.shape
         lanes: dict[tuple[int, int], Cursor] = {}
-        pool = ThreadPoolExecutor(self.threads, "reader") if self.threads > 1 else None
+        threads = self._start_threads()
         try:
             for step in range(first_step, order.steps):
                 draws = list(order.draws(step, self.rank, self.workers))
                 for draw in draws:
                     if draw[:2] not in lanes:
-                        lanes[draw[:2]] = self._open_lane(order, epoch, draw, pool)
+                        lanes[draw[:2]] = self._open_lane(order, epoch, draw, threads)
                 pieces = [rows for draw in draws for rows in lanes[draw[:2]].take(*draw[2:])]
                 rows = Rows.joined(pieces) if pieces else None
                 yield make_batch(
@@ -67,10 +67,19 @@ class Reader:
                     len(self.split.target.each),
                 )
         finally:
-            if pool is not None:
+            for pool in threads[:2] if threads else ():
                 pool.shutdown(cancel_futures=True)
 
-    def _open_lane(self, order: Order, epoch: int, draw: Draw, pool: Executor | None) -> Cursor:
+    def _start_threads(self) -> Threads | None:
+        if self.threads == 1:
+            return None
+        # With a lane for every thread, the windows alone keep them all busy.
+        lanes = -(-self.lanes // self.workers)
+        depth = -(-self.threads // lanes) if self.threads > lanes else 0
+        windows, reads = (ThreadPoolExecutor(self.threads, "reader") for _ in range(2))
+        return Threads(windows, reads, depth)
+
+    def _open_lane(self, order: Order, epoch: int, draw: Draw, threads: Threads | None) -> Cursor:
         stratum, lane, start, _ = draw
         span = order.lane_span(stratum, lane)
         shuffle = None
@@ -80,7 +89,7 @@ class Reader:
             first_window = window if window >= rows else -(-window * (lane + 1) // self.lanes)
             shuffle = Shuffle((self.seed, epoch, stratum, lane), window, first_window)
         pieces = pieces_of(self.split.strata[stratum], *span)
-        return open_lane(self._source, pieces, shuffle, start, pool)
+        return open_lane(self._source, pieces, shuffle, start, threads)
 
 
 def prefetch(items: Generator[Item, None, None], depth: int) -> Iterator[Item]:

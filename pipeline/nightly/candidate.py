@@ -1,7 +1,7 @@
 """One candidate: the rows that it trains on and is judged on, and the model that it starts from."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
 
@@ -186,7 +186,7 @@ def recipe(config: Config) -> str:
 
 
 def obstacle_to_warm_start(champion: Champion, config: Config) -> str | None:
-    before, now = asdict(champion.predictor.blueprint.options), asdict(config.model)
+    before, now = (o.effective_keys() for o in (champion.predictor.blueprint.options, config.model))
     changed = [key for key in now if before.get(key) != now[key] and key != "dropout"]
     if changed:
         return f"model.{changed[0]} has changed"

@@ -14,7 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from crossfuse.models.catalog import own_package
 from crossfuse.models.options import ModelOptions, RowShape
-from crossfuse.pipeline.config_model import ModelConfig, model_keys
+from crossfuse.pipeline.config_model import ModelConfig
 from crossfuse.pipeline.data.derived import Derived
 from crossfuse.pipeline.data.encoders import (
     BinsEncoder,
@@ -66,7 +66,7 @@ class Blueprint:
         entries, arrays = encoder_entries(self.encoders)
         manifest = {
             "format": FORMAT,
-            "model": model_keys(self.options),
+            "model": self.options.effective_keys(),
             "target": asdict(self.target),
             "encoders": entries,
             "derived": list(map(asdict, self.encoders.derived)),

@@ -94,7 +94,7 @@ def _tune(
     # A trial with several workers only drives them.
     resources = workers.bundle if workers.count == 1 else {"memory": 1e6}
     trainable = tune.with_parameters(attempt, workers=workers, variables=for_workers())
-    driver = _Driver(study, trials, workers.count, minutes)
+    driver = _Driver(study, trials, workers, minutes)
     scheduler = _Halving("epoch", "loss", "min", 1 << 20, GRACE_EPOCHS, 2)
     with tempfile.TemporaryDirectory(prefix="crossfuse-") as scratch, _quietly():
         tuner = tune.Tuner(
@@ -129,7 +129,7 @@ class _Driver(Searcher, tune.Callback):
     """Prepares each trial only when Tune has room for it, and follows it to its end."""
 
     def __init__(
-        self, study: Study, trials: list[Trial], workers: int, minutes: float | None
+        self, study: Study, trials: list[Trial], workers: Workers, minutes: float | None
     ) -> None:
         super().__init__("loss", "min")
         self._study, self._waiting, self._workers = study, trials[::-1], workers
@@ -144,7 +144,7 @@ class _Driver(Searcher, tune.Callback):
             return Searcher.FINISHED
         trial = self._waiting.pop()
         with self._keeping_errors():
-            stored, job = self._study.start(trial, self._workers)
+            stored, job = self._study.start(trial, self._workers.count, self._workers.use_gpu)
             self.running[trial_id] = TrialRun(trial, stored, job)
         return {"job": pickle.dumps(job), "is_spared": trial.is_spared}
 

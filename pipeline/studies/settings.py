@@ -10,7 +10,6 @@ import numpy as np
 
 from crossfuse.pipeline.config import Config
 from crossfuse.pipeline.config_file import parse_value
-from crossfuse.pipeline.config_model import model_keys
 from crossfuse.pipeline.errors import InputError
 
 MOST_RUNS = 10_000
@@ -89,7 +88,7 @@ def combinations(space: Space, each: int) -> list[Setting]:
 
 def default_space(config: Config) -> dict[str, Sequence[Any]]:
     """Rates and the penalty lie around the config's own. Only keys with an effect are searched."""
-    keys = model_keys(config.model)
+    keys = config.model.effective_keys()
     space: dict[str, Sequence[Any]] = {
         key: [float(f"{factor * getattr(config.train, key[6:]):.3g}") for factor in factors]
         for key, factors in _FACTORS.items()

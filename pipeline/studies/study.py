@@ -129,7 +129,7 @@ class Study:
             folder = Folder(f"{folder}-whole")
         return Trial(title, data, folder, is_spared, _ending(folder))
 
-    def start(self, trial: Trial, workers: int) -> tuple[StoredRun, Job]:
+    def start(self, trial: Trial, workers: int, use_gpu: bool) -> tuple[StoredRun, Job]:
         """A trial never shrinks: the trials' samples of held-out rows must line up."""
         data = trial.data
         if RECORD_FILE in trial.folder.names():
@@ -141,7 +141,7 @@ class Study:
         key = digest([data.config.data.model_dump(), repr(model_fields(data.config))])
         if self._fitted is None or self._fitted[0] != key:
             self._fitted = key, data.fit().encoders
-        job = stored.make_job(replace(data, fitted=self._fitted[1]))
+        job = stored.make_job(replace(data, fitted=self._fitted[1]), workers, use_gpu)
         cluster = job.config.cluster.model_copy(update={"min_workers": workers})
         config = job.config.model_copy(update={"cluster": cluster})
         return stored, replace(job, config=config, keeps_sample=True)

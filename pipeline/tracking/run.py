@@ -182,25 +182,39 @@ class Run:
         parameters = {
             f"{section}.{key}": value
             for section in ("data", "model", "train", "cluster", "speed", "checkpoint")
-            for key, value in record.config[section].items()
+            for key, value in record.scaled_config[section].items()
         }
         parameters["train.batch_size"] = record.batch_size
         parameters |= {f"rows.{split}": rows for split, rows in record.rows.items()}
         return parameters | {f"fingerprint.{split}": f for split, f in record.fingerprints.items()}
 
     def _send_inputs(self) -> None:
-        # The test rows are logged with their metrics, since a resumed run may have others.
-        self._send_parameters({k: v for k, v in self._parameters().items() if ".test" not in k})
+        self._send_settings()
         versions = {package: version(package) for package in ("ray", "pyarrow", "mlflow-skinny")}
         versions |= {"crossfuse": crossfuse.__version__, "python": platform.python_version()}
         self._tag({FOLDER_TAG: self._folder} | {f"version.{p}": v for p, v in versions.items()})
-        self._put("config.yaml", yaml.safe_dump(self._record.config, sort_keys=False).encode())
         self._put(FOLDERS_FILE, json.dumps(self._record.train_folders, indent=1).encode())
 
+    def _send_settings(self) -> None:
+        """A parameter can't change, so those that depend on the workers wait for them.
+
+        The test rows are logged with their metrics, since a resumed run may have others.
+        """
+        waiting = self._record.to_scale
+        known = {k: v for k, v in self._parameters().items() if k not in waiting}
+        self._send_parameters({key: value for key, value in known.items() if ".test" not in key})
+        config = yaml.safe_dump(self._record.scaled_config, sort_keys=False)
+        self._put("config.yaml", config.encode())
+
     def _send_start(self, event: Started) -> None:
+        self._send_settings()
         sizes = ("workers", "hosts", "device", "precision", "tower_parameters", "table_parameters")
         self._send_parameters({name: getattr(event, name) for name in sizes})
         self._tag({f"version.{package}": found for package, found in event.versions.items()})
+        self._tag({"fast_paths": ", ".join(event.fast_paths) or "none"})
+        if event.verdicts:
+            verdicts = json.dumps(list(map(asdict, event.verdicts)), indent=1, ensure_ascii=False)
+            self._put("fast_paths.json", verdicts.encode())
         plan = {"shards": [asdict(placement) for placement in event.plan]}
         self._put("sharding_plan.json", json.dumps(plan, indent=1).encode())
 

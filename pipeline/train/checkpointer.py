@@ -68,8 +68,8 @@ class Checkpointer:
                 self._report(Incident(f"Skipped the damaged checkpoint {name}: {error}."))
                 continue
             self._learner.network.load_state_dict(towers)
-            self._learner.load_optimizer_state(optimizer)
-            self._learner.tables.rewritten(manifest.state.step)
+            self._learner.dense.load_optimizer_state(optimizer)
+            self._learner.tables.rewritten()
             self._kept = manifest.kept
             return manifest.state
         self._learner.tables.initialise()
@@ -100,7 +100,7 @@ class Checkpointer:
         dense: dict[str, Mapping[str, Tensor]] = {}
         if self._rank == 0:
             dense[TOWERS_FILE] = _copied(self._learner.network.state_dict())
-            dense[OPTIMIZER_FILE] = _copied(self._learner.optimizer_state())
+            dense[OPTIMIZER_FILE] = _copied(self._learner.dense.optimizer_state())
         frozen = replace(state, standing=replace(state.standing), history=list(state.history))
         in_background = self._has_room_to_copy(blocks)
         blocks = _copied(blocks) if in_background else blocks
@@ -120,7 +120,7 @@ class Checkpointer:
         best = Checkpoint(self._folder / str(state.best_checkpoint))
         manifest, blocks = best.manifest(), self._learner.tables.blocks()
         best.fill(manifest, {block: v for block, v in blocks.items() if block.state == WEIGHTS})
-        self._learner.tables.rewritten(manifest.state.step)
+        self._learner.tables.rewritten()
         self._learner.network.load_state_dict(best.read_tensors(manifest, TOWERS_FILE))
 
     def _committed(self) -> list[str]:

@@ -1,6 +1,7 @@
 """What the driver hears from the workers. Checkpoints and the run's record store some of these."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 from crossfuse.pipeline.metrics import Curve
 from crossfuse.pipeline.train.tables import Placement
@@ -52,6 +53,19 @@ class Launched:
 
 
 @dataclass(frozen=True)
+class Verdict:
+    """What the check made of one fast path."""
+
+    path: str
+    outcome: Literal["used", "slower", "skipped", "wrong", "failed"]
+    reason: str
+
+    @property
+    def is_used(self) -> bool:
+        return self.outcome == "used"
+
+
+@dataclass(frozen=True)
 class Started:
     """`step` steps were done before, and `history` has their events: a driver may have died."""
 
@@ -66,6 +80,8 @@ class Started:
     versions: dict[str, str]
     step: int
     history: History
+    fast_paths: list[str] = field(default_factory=list)
+    verdicts: list[Verdict] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ def inherit(learner: Learner, start: WarmStart, blueprint: Folder) -> None:
     with start.reading():
         manifest = start.checkpoint.manifest()
         _fill_tables(learner.tables.blocks(), start, manifest, old.encoders, new.encoders)
-        learner.tables.rewritten(0)
+        learner.tables.rewritten()
         _fill_towers(learner, start, manifest, old, new)
 
 
@@ -113,7 +113,7 @@ def _fill_towers(
         return
     old_names = list(empty_network(old.shape, old.options).trainable())
     places = {name: place for place, name in enumerate(learner.network.trainable())}
-    state = learner.optimizer_state()
+    state = learner.dense.optimizer_state()
     for key, values in start.checkpoint.read_tensors(manifest, OPTIMIZER_FILE).items():
         place, kind = key.split(".")
         if (name := old_names[int(place)]) in places:
@@ -122,4 +122,4 @@ def _fill_towers(
                 usual = 0.0 if kind == "exp_avg" else values.mean().item()
                 values = axes.carry(name, values, torch.full_like(fresh[name], usual))
             state[f"{places[name]}.{kind}"] = values
-    learner.load_optimizer_state(state)
+    learner.dense.load_optimizer_state(state)

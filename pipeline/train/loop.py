@@ -25,7 +25,9 @@ from crossfuse.pipeline.train.events import (
     Outcome,
     Progress,
     Started,
+    Verdict,
 )
+from crossfuse.pipeline.train.fast_paths.choice import choose_paths
 from crossfuse.pipeline.train.held_out_sample import save_sample
 from crossfuse.pipeline.train.job import Job
 from crossfuse.pipeline.train.learner import Learner
@@ -37,7 +39,7 @@ from crossfuse.pipeline.train.state import Sums, TrainingState
 from crossfuse.pipeline.train.trace import traced
 
 # Steps between looks at the loss. Each look waits for every worker and device.
-LOOK_STEPS = 10
+LOOK_STEPS = {"cpu": 10, "cuda": 50}
 # Checkpoints carry the reports, so their number must not grow with the data.
 REPORTS_PER_EPOCH = 2000
 EVALUATION_ROWS_PER_WORKER = 2048
@@ -51,15 +53,16 @@ def run_training(job: Job, device: torch.device, report: Report, readers: int = 
     `readers` is how many threads may read.
     """
     blueprint = Blueprint.read(job.folder.blueprint)
-    learner = Learner(job, blueprint, device)
+    choice = choose_paths(job, blueprint, device)
+    learner = Learner(job, blueprint, device, choice.paths)
     reader = replace(training_reader(job, blueprint.encoders), threads=readers)
     with Checkpointer(job, learner, report) as checkpointer:
         state = checkpointer.resume()
         schedule = Schedule(
             job.config.train, reader.order.steps, state.standing, job.monitor, job.pretraining_steps
         )
-        report(_started(learner, schedule, state))
-        for notice in learner.notices:
+        report(_started(learner, choice.verdicts, schedule, state))
+        for notice in [*learner.notices, *choice.warnings()]:
             report(Incident(notice))
 
         is_traced = job.config.speed.profile and dist.get_rank() == 0
@@ -118,25 +121,29 @@ def _train_epoch(
 ) -> None:
     """Trains what is left of the current epoch."""
     steps, traffic = schedule.steps_per_epoch, learner.traffic
-    report_steps = LOOK_STEPS * math.ceil(steps / LOOK_STEPS / REPORTS_PER_EPOCH)
-    recent, since = torch.zeros(3, dtype=torch.float64, device=learner.device), time.perf_counter()
-    waited = PULSE.waited
+    look_steps = LOOK_STEPS[learner.device.type]
+    report_steps = look_steps * math.ceil(steps / look_steps / REPORTS_PER_EPOCH)
+    recent, since = torch.zeros(2, dtype=torch.float64, device=learner.device), time.perf_counter()
+    own_rows, waited = 0, PULSE.waited
     traffic.take_seconds()
     for batch in batches:
         factor = schedule.rate_factor(state.step)
         state.step = step = state.step + 1
         recent += learner.step(batch, step, factor)
+        own_rows += batch.batch.rows
         is_last = step % steps == 0
         is_reported = step == 1 or is_last or step % report_steps == 0
-        if not (is_reported or step % LOOK_STEPS == 0 or checkpointer.is_numbered(step)):
+        if not (is_reported or step % look_steps == 0 or checkpointer.is_numbered(step)):
             continue
-        idle = recent.new_tensor([PULSE.waited - waited, traffic.take_seconds()]) / traffic.workers
-        dist.all_reduce(totals := torch.cat([recent, idle]))
+        idle = (
+            seconds / traffic.workers for seconds in (PULSE.waited - waited, traffic.take_seconds())
+        )
+        dist.all_reduce(totals := torch.cat([recent, recent.new_tensor([own_rows, *idle])]))
         loss, weight, rows, *idle_seconds = totals.tolist()
         _require_finite("training", loss, step)
         now = time.perf_counter()
         state.unreported += Sums(loss, weight, int(rows), now - since, *idle_seconds)
-        recent, since, waited = torch.zeros_like(recent), now, PULSE.waited
+        recent, own_rows, since, waited = torch.zeros_like(recent), 0, now, PULSE.waited
         if is_reported:
             sums, rate = state.unreported, factor * schedule.config.learning_rate
             state.history.append(Progress(step, sums.mean_loss, sums.rows_per_second, rate))
@@ -156,13 +163,18 @@ def _evaluate(
     picks_thresholds: bool = False,
 ) -> Evaluation:
     start = time.perf_counter()
-    reader = replace(evaluation_reader(split, like.encoders), cache=like.cache)
+    reader = evaluation_reader(split, like.encoders)
+    # On a GPU, small batches would leave the card waiting for the host.
+    batch_size = max(reader.batch_size, like.batch_size * (learner.device.type == "cuda"))
+    reader = replace(reader, batch_size=batch_size, threads=like.threads, cache=like.cache)
     evaluation = learner.evaluate(reader.batches(), picks_thresholds)
     state.evaluation_seconds += time.perf_counter() - start
     return evaluation
 
 
-def _started(learner: Learner, schedule: Schedule, state: TrainingState) -> Started:
+def _started(
+    learner: Learner, verdicts: list[Verdict], schedule: Schedule, state: TrainingState
+) -> Started:
     versions = {module.__name__: str(module.__version__) for module in (torch, fbgemm_gpu)}
     return Started(
         learner.hardware.workers,
@@ -176,6 +188,8 @@ def _started(learner: Learner, schedule: Schedule, state: TrainingState) -> Star
         versions | {"torchrec": version("torchrec")},
         state.step,
         list(state.history),
+        sorted(learner.paths),
+        verdicts,
     )
 
 

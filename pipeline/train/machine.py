@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from crossfuse.pipeline.memory import host_memory
 
-CORES_TO_SPARE_ONE, MOST_READERS = 6, 8
+CORES_TO_SPARE_ONE, CORES_PER_READER = 6, 24
 _BFLOAT16_FLAGS = {"avx512_bf16", "amx_bf16"}
 
 
@@ -44,18 +44,22 @@ def multiplies_bfloat16(device: torch.device) -> bool:
     return bool(_BFLOAT16_FLAGS & set(Path("/proc/cpuinfo").read_text().split()))
 
 
-def chosen_precision(wanted: str, device: str, has_bfloat16: bool) -> str:
-    """On GPUs bfloat16 is not the default, because it has never run on one."""
-    if wanted != "auto":
-        return wanted
-    return "bfloat16" if has_bfloat16 and device == "cpu" else "float32"
+def device_name(device: torch.device) -> str:
+    """With a processor's features, since a virtual machine may hide some."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    first_core = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+    return " ".join(
+        line for line in first_core if line.startswith(("model name", "flags", "Features"))
+    )
 
 
 def share_cores(cores: int, device: torch.device) -> tuple[int, int]:
     """A worker's threads for torch, and for its reader. docs/performance.md gives the reasons."""
     if device.type == "cuda":
-        return 1, min(max(cores - 1, 1), MOST_READERS)
-    return cores - (cores >= CORES_TO_SPARE_ONE), 1
+        return 1, max(cores - 1, 1)
+    readers = 1 + cores // CORES_PER_READER
+    return cores - readers * (cores >= CORES_TO_SPARE_ONE), readers
 
 
 def local_hardware(workers: int, per_host: int, use_gpu: bool) -> Hardware:

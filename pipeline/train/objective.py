@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from crossfuse.models.network import Network
-from crossfuse.pipeline.data.batch import Batch
 from crossfuse.pipeline.data.split import Split
 
 
@@ -28,14 +27,14 @@ class Objective:
             else:
                 network.prior[place] = math.log(mean / (1 - mean)) - self._shift
 
-    def summed(self, outputs: Tensor, batch: Batch, scale: Tensor) -> Tensor:
+    def summed(self, outputs: Tensor, labels: Tensor, weights: Tensor, scale: Tensor) -> Tensor:
         """Over the rows, by their weights, and over the labels."""
         losses = [
-            ((outputs[:, n] - batch.labels[:, n]) / scale[n]).square() / 2
+            ((outputs[:, n] - labels[:, n]) / scale[n]).square() / 2
             if target.is_regression
             else F.binary_cross_entropy_with_logits(
-                outputs[:, n] + self._shift, batch.labels[:, n], reduction="none"
+                outputs[:, n] + self._shift, labels[:, n], reduction="none"
             )
             for n, target in enumerate(self._train.target.each)
         ]
-        return (torch.stack(losses) * batch.weights).sum()
+        return (torch.stack(losses) * weights).sum()

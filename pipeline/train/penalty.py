@@ -15,11 +15,21 @@ class TablePenalty:
     A row that is expected n times in a batch is in it with probability 1 − exp(−n), so each lookup
     pays `(1 − exp(−n))/n` of its row's penalty. That needs no communication, and sums to the same
     for any number of workers.
+
+    A larger batch would make that penalty weigh more on rare rows. With `per_rows`, it is the
+    penalty of a batch of that size, whatever the size of the real ones.
     """
 
     def __init__(
-        self, encoders: Encoders, batch_size: int, strength: float, device: torch.device
+        self,
+        encoders: Encoders,
+        batch_size: int,
+        per_rows: int | None,
+        strength: float,
+        device: torch.device,
     ) -> None:
+        if per_rows:
+            batch_size, strength = per_rows, strength * per_rows / batch_size
         frequencies = [encoder.frequencies for encoder in encoders.tables]
         expected = np.concatenate([np.empty(0, np.float32), *frequencies]) * batch_size
         expected = expected.clip(min=1e-12)
@@ -35,16 +45,18 @@ class TablePenalty:
         A list's rows arrive summed. The sum's squared norm stands in for the sum of theirs, which
         it equals on average when they are uncorrelated.
         """
-        fields, lengths = len(batch.lengths), batch.lengths.flatten()
+        fields = len(batch.lengths)
         if len(batch.ids) == fields * batch.rows:
             ids = batch.ids.view(fields, batch.rows)
             return self._shares[self._starts[:, None] + ids % self._sizes[:, None]].T
         bags, shares = self._of_each_id(batch)
-        by_bag = shares.new_zeros(len(lengths)).index_add_(0, bags, shares)
+        by_bag = shares.new_zeros(batch.lengths.numel()).index_add_(0, bags, shares)
         return by_bag.view_as(batch.lengths)[:, : batch.rows].T / batch.bag_sizes
 
     def token_decays(self, fed: Fed) -> Tensor:
         """Likewise for the sequences: [rows, sequences, tokens, 1]."""
+        if len(fed.counts) == self._bags:
+            return self._shares.new_empty(fed.batch.rows, 0, 0, 1)
         shares = self._of_each_id(fed.batch)[1][sum(fed.counts[: self._bags]) :, None]
         return padded_tokens(shares, fed.batch.lengths[self._bags :], fed.longest)[: fed.batch.rows]
 

@@ -19,9 +19,8 @@ from crossfuse.pipeline.data.target import Target, find_target
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.serve.blueprint import Blueprint, lookup_widths
 from crossfuse.pipeline.train.job import monitor_of
+from crossfuse.pipeline.train.scaling import USUAL_BATCH
 from crossfuse.pipeline.train.warm_start import WarmStart
-
-MAX_DEFAULT_BATCH = 4096
 
 log = logging.getLogger(__name__)
 
@@ -59,8 +58,8 @@ class CheckedData:
 
     @property
     def batch_size(self) -> int:
-        """Unless set, the power of two nearest to 50 steps an epoch."""
-        sizes = [2**power for power in range(4, MAX_DEFAULT_BATCH.bit_length())]
+        """Unless set, the power of two nearest to 50 steps an epoch. GPUs may take a larger one."""
+        sizes = [2**power for power in range(4, USUAL_BATCH.bit_length())]
         nearest = min(sizes, key=lambda size: abs(size - self.splits["train"].rows / 50))
         return self.config.train.batch_size or max(nearest, self.least_batch)
 

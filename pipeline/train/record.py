@@ -4,6 +4,7 @@ import json
 import uuid
 import zlib
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
@@ -18,6 +19,7 @@ from crossfuse.pipeline.train.events import Outcome, Started
 from crossfuse.pipeline.train.job import Job
 from crossfuse.pipeline.train.prepare import CheckedData
 from crossfuse.pipeline.train.run_folder import RunFolder
+from crossfuse.pipeline.train.scaling import USUAL_BATCH, scaled_values, unset_keys, with_values
 from crossfuse.pipeline.train.sealed import DamagedError, read_checked, read_sealed, write_sealed
 
 RECORD_FILE = "run.json"
@@ -54,6 +56,18 @@ class Record:
     is_kept: bool = False
     # In a study: the id of that one's MLflow run, and this run's title.
     parent: tuple[str, str] | None = None
+    # The keys that still wait for the workers to be known, and the values that those gave them.
+    to_scale: list[str] = field(default_factory=list)
+    scaled: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def scaled_config(self) -> dict[str, Any]:
+        """The config that repeats this run on any workers."""
+        tree = deepcopy(self.config)
+        for dotted, value in self.scaled.items():
+            section, key = dotted.split(".")
+            tree[section][key] = value
+        return tree
 
 
 @dataclass(frozen=True)
@@ -81,6 +95,7 @@ class StoredRun:
             uses_mlflow_server,
             night,
             sorted({part.file.path.rpartition("/")[0] for part in trained}),
+            to_scale=unset_keys(config),
         )
         run = cls(RunFolder(root, owner), record)
         try:
@@ -130,9 +145,14 @@ class StoredRun:
         self.record.config, self.record.fingerprints = data.config.resolved(), data.fingerprints
         self.record.rows = data.rows
 
-    def make_job(self, data: CheckedData) -> Job:
-        """Fits and stores the encoders, unless an earlier driver did."""
+    def make_job(self, data: CheckedData, workers: int = 1, use_gpu: bool = False) -> Job:
+        """Scales the defaults, and fits and stores the encoders, unless an earlier driver did."""
         record, folder = self.record, self.folder.blueprint
+        if record.to_scale:
+            sizes = record.batch_size, record.rows["train"], workers
+            record.scaled = scaled_values(data.config, record.to_scale, *sizes, use_gpu)
+            record.batch_size = record.scaled.get("train.batch_size", record.batch_size)
+            record.to_scale = []
         if record.blueprint:
             try:
                 for read in self._blueprint_files().values():
@@ -147,7 +167,15 @@ class StoredRun:
             self.save()
         identity = "-".join([record.key, *(f"{crc:08x}" for crc in record.blueprint.values())])
         splits = data.splits["train"], data.splits["valid"], data.splits.get("test")
-        return Job(data.config, self.folder, identity, record.batch_size, *splits, data.warm_start)
+        return Job(
+            with_values(data.config, record.scaled),
+            self.folder,
+            identity,
+            record.batch_size,
+            *splits,
+            data.warm_start,
+            penalty_rows=USUAL_BATCH if "train.batch_size" in record.scaled else None,
+        )
 
     def model_files(self, checkpoint: str) -> dict[str, Callable[[], bytes]]:
         """A checkpoint as a model: for each file, what reads and checks it."""

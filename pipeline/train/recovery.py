@@ -62,6 +62,9 @@ class Recovery:
                 f"and cluster.max_restarts is {self._config.max_restarts}."
             )
         self._on_event(Incident(f"{cause}. Restarting from the last checkpoint."))
+        # The check ran on one worker and small tables, so a path may pass it and still fail.
+        if self._failures == self._config.max_restarts > 1:
+            self._job = replace(self._job, skips_checked_paths=True)
 
     def _follow(self, event: Event) -> None:
         self._on_event(event)

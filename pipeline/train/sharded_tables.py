@@ -12,9 +12,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torchrec.distributed import DistributedModelParallel
 
 from crossfuse.pipeline.config import TrainConfig
-from crossfuse.pipeline.errors import NoRoomError
+from crossfuse.pipeline.errors import InputError, NoRoomError
 from crossfuse.pipeline.serve.blocks import WEIGHTS, Block
 from crossfuse.pipeline.train.copied_tables import CopiedTables
+from crossfuse.pipeline.train.jagged_lookups import JaggedLookups
+from crossfuse.pipeline.train.lookups import Lookups
 from crossfuse.pipeline.train.machine import Hardware
 from crossfuse.pipeline.train.pulse import PULSE
 from crossfuse.pipeline.train.sharding import (
@@ -25,6 +27,7 @@ from crossfuse.pipeline.train.sharding import (
     plan_tables,
     unsharded_tables,
 )
+from crossfuse.pipeline.train.single_id_lookups import ExchangedLookups, LocalLookups
 from crossfuse.pipeline.train.tables import Table
 from crossfuse.pipeline.train.traffic import Traffic
 
@@ -50,6 +53,7 @@ class ShardedTables:
         self._tables = tables
         self._traffic = traffic
         self._config = config
+        self._device = device
         self.parameters = sum(table.rows * (table.embedding + table.linear) for table in tables)
         plan = _agreed_plan(tables, config, batch_size, hardware)
         devices = [device] * hardware.workers
@@ -63,12 +67,12 @@ class ShardedTables:
             sharders=[kind(config, traffic.codecs()) for kind in (TableSharder, SequenceSharder)],
             init_data_parallel=False,
         )
-        self.collections = dict(self._model.module.items())
+        self._collections = dict(self._model.module.items())
         # TorchRec's state dicts name a fused table's state unlike a copied one's, so we take both
         # from the kernels.
-        for collection in self.collections.values():
+        for collection in self._collections.values():
             collection._lookups[:] = map(_without_ddp, collection._lookups)
-        lookups = [lookup for each in self.collections.values() for lookup in each._lookups]
+        lookups = [lookup for each in self._collections.values() for lookup in each._lookups]
         self._kernels = [kernel for lookup in lookups for kernel in lookup._emb_modules]
         self._copied = {
             kernel: CopiedTables(
@@ -80,11 +84,30 @@ class ShardedTables:
             if kernel.config.compute_kernel.value == "dense"
         }
 
-    def set_rate(self, rate: float) -> None:
-        """The fused kernels read it at the lookup, and update their rows in the backward pass."""
+    def lookups(self, linear: int, has_lists: bool) -> Lookups:
+        """`linear` is how many of each row's columns belong to the linear term."""
+        tables, traffic, device = self._tables, self._traffic, self._device
+        is_fixed = bool(tables) and not has_lists and all(shard.rows for shard in self.placements)
+        if is_fixed and traffic.workers == 1:
+            return LocalLookups(self._kernels, tables, linear, device)
+        sharded = [kernel for kernel in self._kernels if kernel not in self._copied]
+        # Fused Adam would move the rows that padding looks up, though their gradient is zero.
+        is_fused_adam = self._config.table_optimizer == "adam" and device.type == "cuda"
+        if is_fixed and not is_fused_adam:
+            return ExchangedLookups(sharded, list(self._copied), tables, linear, traffic, device)
+        return JaggedLookups(self._collections, tables, linear, traffic)
+
+    def begin_step(self, rate: float, step: int) -> None:
+        """The fused kernels read both at the lookup, and update their rows in the backward pass."""
         for kernel in self._kernels:
             if kernel not in self._copied:
-                kernel.emb_module.set_learning_rate(rate)
+                module, done = kernel.emb_module, self.earlier_steps + step - 1
+                module.set_learning_rate(rate)
+                # Adam's bias correction goes by this count, and every lookup adds one to it, an
+                # evaluation's too. While it is 0, FBGEMM takes the count on the device instead.
+                module.iter_cpu.fill_(done)
+                if not done:
+                    module.iter.zero_()
 
     def update_copies(self, rate: float, step: int) -> None:
         for optimizer in self._copied.values():
@@ -107,12 +130,11 @@ class ShardedTables:
                         blocks[block] = values.detach().view(len(rows), -1)
         return blocks
 
-    def rewritten(self, step: int) -> None:
-        """Empties the GPU caches, and tells fused Adam how many steps its state has seen."""
+    def rewritten(self) -> None:
+        """Empties the GPU caches."""
         for kernel in self._kernels:
             if kernel not in self._copied:
                 kernel.purge()
-                kernel.emb_module.set_optimizer_step(self.earlier_steps + step)
 
     def initialise(self) -> None:
         """The values depend on the seed and the column's name, not on the plan."""
@@ -121,7 +143,7 @@ class ShardedTables:
                 _draw(values, block, self._tables[block.table], self._config.seed)
             else:
                 values.zero_()
-        self.rewritten(0)
+        self.rewritten()
 
     def _state(self, kernel: Any) -> list[dict[str, Tensor]]:
         if kernel not in self._copied:
@@ -143,10 +165,10 @@ def _agreed_plan(*arguments: Any) -> Any:
     if dist.get_rank() == 0:
         try:
             result = [plan_tables(*arguments)]
-        except NoRoomError as error:
+        except (InputError, NoRoomError) as error:
             result = [error]
     dist.broadcast_object_list(result)
-    if isinstance(result[0], NoRoomError):
+    if isinstance(result[0], Exception):
         raise result[0]
     return result[0]
 

@@ -26,7 +26,7 @@ from torchrec.distributed.planner.types import ParameterConstraints, PlannerErro
 from torchrec.distributed.types import CacheParams, ShardingPlan
 
 from crossfuse.pipeline.config import TrainConfig
-from crossfuse.pipeline.errors import NoRoomError
+from crossfuse.pipeline.errors import InputError, NoRoomError
 from crossfuse.pipeline.train.machine import Hardware
 from crossfuse.pipeline.train.tables import Placement, Table, floats_per_weight
 
@@ -37,6 +37,8 @@ SMALL_TABLE_ROWS = 4096
 RESERVED_MEMORY_SHARE = 0.2
 # The share of a table in host memory that a GPU caches: the first of these that fits.
 GPU_CACHES = 0.2, 0.05, 0.01
+# FBGEMM's CUDA kernels are built for no wider rows.
+WIDEST_GPU_SHARD = 2048
 EPSILON = 1e-8
 COLLECTIONS = "bags", "sequences"
 _CACHED = "fused_uvm_caching"
@@ -178,9 +180,19 @@ def _constraints(
             wanted |= {"row_wise", "column_wise"}
     # The widest slices that give every worker one. By itself the planner cuts none below 128.
     slices = [n for n in range(4, table.width // hardware.workers + 1, 4) if table.width % n == 0]
+    is_too_wide = hardware.device == "cuda" and table.width > WIDEST_GPU_SHARD
+    if is_too_wide:
+        if "column_wise" not in offered or table.sharding not in ("auto", "column_wise"):
+            raise InputError(
+                f"The table of {table.column!r} is {table.width:,} wide, so a GPU needs it split "
+                f"into slices of at most {WIDEST_GPU_SHARD:,} columns. Leave its sharding to auto "
+                "and use another train.table_optimizer than rowwise_adagrad, or lower "
+                "model.embedding_dim."
+            )
+        wanted, slices = {"column_wise"}, [n for n in slices if n <= WIDEST_GPU_SHARD]
     return ParameterConstraints(
         sharding_types=[sharding for sharding in offered if sharding in wanted] or offered,
-        min_partition=max(slices, default=4) if table.sharding == "column_wise" else None,
+        min_partition=max(slices, default=4) if wanted == {"column_wise"} else None,
         compute_kernels=[_CACHED] if table.gpu_cache else None,
         cache_params=CacheParams(load_factor=gpu_cache) if gpu_cache else None,
     )

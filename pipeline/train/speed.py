@@ -1,83 +1,110 @@
-"""Applies `train.precision` and the `speed` section to a network, from outside it."""
+"""Applies the fast paths to a network, from outside it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from crossfuse.models.batch_norm import GlobalBatchNorm
 from crossfuse.models.cin import CIN
+from crossfuse.models.kernels import fused
 from crossfuse.models.network import Inputs, Network
 from crossfuse.pipeline.config import SpeedConfig
-from crossfuse.pipeline.data.order import Order
 from crossfuse.pipeline.errors import InputError
-from crossfuse.pipeline.train.machine import chosen_precision, multiplies_bfloat16
+from crossfuse.pipeline.train.fast_paths.paths import (
+    NEED_A_COMPILER,
+    Paths,
+    can_capture,
+    has_batch_norm,
+)
 from crossfuse.pipeline.train.traffic import Traffic
 
 Forward = Callable[[Inputs], Tensor]
 
 
-def agreed_precision(wanted: str, device: torch.device) -> tuple[str, bool]:
-    """The precision to train in, and whether every worker has the instructions for it."""
-    everyone = [False] * dist.get_world_size()
-    dist.all_gather_object(everyone, multiplies_bfloat16(device))
-    precision = chosen_precision(wanted, device.type, all(everyone))
-    return precision, precision == "float32" or all(everyone)
+def prepare_gpu() -> None:
+    # Convolutions would use TF32, and score unlike the exported model.
+    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
+    # From 2.13, torch sends some small products to Triton, which fails without a C compiler.
+    if native := getattr(torch.backends, "python_native", None):
+        native.triton.enabled = False
+
+
+@contextmanager
+def allowing_tf32(is_allowed: bool) -> Iterator[None]:
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, cudnn.allow_tf32
+    matmul.allow_tf32 = cudnn.allow_tf32 = is_allowed
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before
 
 
 def training_forward(
-    network: Network, speed: SpeedConfig, traffic: Traffic, order: Order
+    network: Network, paths: Paths, speed: SpeedConfig, traffic: Traffic, sizes: Collection[int]
 ) -> Forward:
-    """What a step calls in place of the network. Evaluation calls the network itself."""
+    """What a step calls in place of the network. Evaluation calls the network itself.
+
+    Only batches of these `sizes` are compiled, since each is compiled anew.
+    """
+    for path in NEED_A_COMPILER:
+        if getattr(speed, path) and fused.c_compiler() is None:
+            raise InputError(f"speed.{path} needs a C compiler. Install gcc, or set it to auto.")
+    network.trains_in_bfloat16 = "bfloat16" in paths
     # The compiler would reorder collectives, and unroll the loops over tiles.
-    kept_apart = torch.compiler.disable if speed.compile else lambda function: function
+    kept_apart = torch.compiler.disable if "compile" in paths else lambda function: function
     for module in network.modules():
         if isinstance(module, GlobalBatchNorm) and traffic.workers > 1:
             module.sum_over_workers = traffic.summed
             module.forward = kept_apart(module.forward)  # type: ignore[method-assign]
-        elif isinstance(module, CIN) and speed.triton:
-            if find_spec("triton") is None:
-                raise InputError("speed.triton needs Triton, which comes with torch's CUDA build.")
-            from crossfuse.models.kernels.triton_forms import triton_forms
-
-            module.training_kernel = triton_forms
         elif isinstance(module, CIN):
-            module.forward = kept_apart(module.forward)  # type: ignore[method-assign]
-    return (
-        _compiled(network, speed.cuda_graphs, order.usual_shares(dist.get_rank(), traffic.workers))
-        if speed.compile
-        else network
-    )
+            use_kernels(module, paths)
+            if "triton" not in paths:
+                module.forward = kept_apart(module.forward)  # type: ignore[method-assign]
+    if speed.fused_cin:
+        try:
+            fused.library(torch.bfloat16 if "bfloat16" in paths else torch.float32)
+        except OSError as error:
+            raise InputError(f"speed.fused_cin failed ({error}). Set it to auto.") from None
+    return _compiled(network, sizes, bool(speed.compile)) if "compile" in paths else network
 
 
-def notices(
-    network: Network, speed: SpeedConfig, traffic: Traffic, is_native: bool
-) -> Iterator[str]:
+def use_kernels(cin: CIN, paths: Paths) -> None:
+    if "fused_cin" in paths:
+        cin.training_kernel, cin.training_quartic = fused.fused_forms, fused.fused_quartic
+    if "triton" in paths:
+        if find_spec("triton") is None:
+            raise InputError("speed.triton needs Triton, which comes with torch's CUDA build.")
+        from crossfuse.models.kernels.triton_forms import triton_forms
+
+        cin.training_kernel = triton_forms
+
+
+def notices(network: Network, paths: Paths, workers: int, has_bfloat16: bool) -> Iterator[str]:
     """Where these workers can't give an option its full effect."""
-    if not is_native:
+    if "bfloat16" in paths and not has_bfloat16:
         yield "Not every worker has bfloat16 instructions. float32 is far faster."
-    has_batch_norm = any(isinstance(module, GlobalBatchNorm) for module in network.modules())
-    if speed.compile and has_batch_norm and traffic.workers > 1:
+    if "compile" in paths and has_batch_norm(network) and workers > 1:
         yield "Batch norm talks between workers, so speed.compile leaves its layers as they are."
+    if "cuda_graphs" in paths and not can_capture(network, workers):
+        yield "Batch norm talks between workers, so speed.cuda_graphs needs model.norm=layer."
 
 
-def _compiled(network: Network, cuda_graphs: bool, sizes: set[int]) -> Forward:
-    """Only for batches of these sizes, since each is compiled anew."""
-    compiled = torch.compile(
-        network, dynamic=False, mode="reduce-overhead" if cuda_graphs else None
-    )
+def _compiled(network: Network, sizes: Collection[int], is_the_user_s: bool) -> Forward:
+    compiled = torch.compile(network, dynamic=False)
 
     def forward(inputs: Inputs) -> Tensor:
         if len(inputs.sums) not in sizes:
             return network(inputs)
-        if cuda_graphs:
-            torch.compiler.cudagraph_mark_step_begin()
         try:
             # Padding changes the strides, and each new set of them would be compiled again.
             return compiled(Inputs(*(values.contiguous() for values in inputs)))
         except torch._dynamo.exc.BackendCompilerFailed as error:
+            if not is_the_user_s:
+                raise
             cause = str(error).strip().splitlines()[0]
             raise InputError(f"speed.compile failed ({cause}). Set it to false.") from None
 

@@ -94,6 +94,10 @@ def check_device_options(config: Config, use_gpu: bool) -> None:
     for key in ("triton", "cuda_graphs"):
         if getattr(config.speed, key) and not use_gpu:
             raise InputError(f"speed.{key} needs GPU workers. Set it to false.")
+    if config.speed.fused_cin and use_gpu:
+        raise InputError("speed.fused_cin needs CPU workers. Set it to auto.")
+    if config.train.precision == "tf32" and not use_gpu:
+        raise InputError("train.precision=tf32 needs GPU workers. Set it to auto.")
     for column, feature in (config.features or {}).items():
         if feature.gpu_cache and not use_gpu:
             raise InputError(f"features.{column}.gpu_cache needs GPU workers. Set it to null.")

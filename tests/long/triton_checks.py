@@ -76,7 +76,7 @@ def machine_code():
                 dtype,
                 built.metadata.shared,
             )
-            assert ("wgmma" in built.asm["ptx"]) == (dtype == "bf16"), name
+            assert "wgmma" in built.asm["ptx"], (name, dtype)
 
 
 if __name__ == "__main__":

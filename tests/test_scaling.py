@@ -1,0 +1,53 @@
+"""Defaults that grow with the data and the workers."""
+
+import pytest
+from samples import click_config
+
+from crossfuse.pipeline.config_file import load_config
+from crossfuse.pipeline.train import scaling
+from crossfuse.pipeline.train.prepare import check_data
+from crossfuse.pipeline.train.record import StoredRun
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    return click_config(tmp_path_factory.mktemp("clicks"))
+
+
+def scaled(config, rows, workers, *overrides, use_gpu=True):
+    loaded = load_config(config, overrides)
+    batch_size = loaded.train.batch_size or scaling.USUAL_BATCH
+    unset = scaling.unset_keys(loaded)
+    return scaling.scaled_values(loaded, unset, batch_size, rows, workers, use_gpu)
+
+
+@pytest.mark.parametrize(
+    ("rows", "cards", "batch_size"),
+    [(10**6, 8, None), (10**9, 1, 8192), (10**8, 8, 32_768), (4 * 10**9, 64, 262_144)],
+)
+def test_the_batch_fills_the_cards_as_far_as_the_data_allows(config, rows, cards, batch_size):
+    assert scaled(config, rows, cards).get("train.batch_size") == batch_size
+
+
+def test_a_larger_batch_brings_a_higher_rate_and_a_warm_up(config):
+    values, usual = scaled(config, 10**9, 2), load_config(config).train.learning_rate
+    assert (values["train.learning_rate"], values["train.warmup_steps"]) == (2 * usual, 200)
+
+
+def test_what_the_user_has_set_stays(config):
+    assert scaled(config, 10**9, 64, "train.batch_size=4096", "data.lanes=16") == {}
+    assert "train.learning_rate" not in scaled(config, 10**9, 8, "train.learning_rate=0.001")
+
+
+def test_cpu_workers_get_only_more_lanes(config):
+    assert scaled(config, 10**9, 8, use_gpu=False) == {}
+    assert scaled(config, 10**9, 64, use_gpu=False) == {"data.lanes": 128}
+
+
+def test_a_resume_on_other_workers_keeps_the_first_ones_values(config, monkeypatch):
+    monkeypatch.setattr(scaling, "ROWS_PER_ROOT", 1000)
+    data = check_data(load_config(config, [f"checkpoint.path={config.parent}/runs"]))
+    first = StoredRun.create(data, uses_mlflow_server=False).make_job(data, 16, use_gpu=True)
+    assert (first.batch_size, first.config.data.lanes) == (32_768, 32)
+    again = StoredRun.open(str(first.folder.root)).make_job(data, 1, use_gpu=False)
+    assert (again.batch_size, again.config, again.penalty_rows) == (32_768, first.config, 4096)
