@@ -4,22 +4,27 @@ import os
 import platform
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import psutil
 import torch
 
 import crossfuse
+from crossfuse.models.kernels.fused import c_compiler
 from crossfuse.pipeline.stack import installed_stack, installed_version
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """This machine can train if `problems` is empty. Each problem names its fix."""
+    """This machine can train if `problems` is empty. Each problem names its fix.
+
+    `notes` say what works, but with a limit.
+    """
 
     versions: dict[str, str | None]
     devices: list[str]
     problems: list[str]
+    notes: list[str] = field(default_factory=list)
 
 
 def doctor() -> Diagnosis:
@@ -36,7 +41,14 @@ def doctor() -> Diagnosis:
     memory = psutil.virtual_memory().total
     devices = [f"cpu: {len(os.sched_getaffinity(0))} cores, {memory / 2**30:.0f} GiB"]
     devices += [f"cuda:{n}: {g.name}, {g.total_memory / 2**30:.0f} GiB" for n, g in enumerate(gpus)]
-    return Diagnosis(versions, devices, stack.problems(use_gpu=bool(gpus)) or _import_problems())
+    if stack.lacks_only_a_driver and os.environ.get("RAY_ADDRESS"):
+        note = "Without an NVIDIA driver, this machine can only run jobs on the cluster's workers."
+        on_workers = replace(stack, has_nvidia_driver=True)
+        return Diagnosis(versions, devices, on_workers.problems(use_gpu=False), [note])
+    lost = "the Triton kernels" if gpus else "the fused CIN"
+    note = f"Without a C compiler, training lacks {lost} and torch.compile. Install gcc and g++."
+    problems = stack.problems(use_gpu=bool(gpus)) or _import_problems()
+    return Diagnosis(versions, devices, problems, [] if c_compiler() else [note])
 
 
 def _import_problems() -> list[str]:

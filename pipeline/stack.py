@@ -8,6 +8,8 @@ from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
 
+from crossfuse.pipeline.cuda_kernels import Target, kernel_targets
+
 # torch 2.11 goes with TorchRec and FBGEMM 1.6, and the three advance together.
 OLDEST_TORCH_MINOR = 11
 MINOR_GAP = 5
@@ -15,12 +17,21 @@ MINOR_GAP = 5
 
 @dataclass(frozen=True)
 class Stack:
+    """`cards` has each card's name and compute capability, such as 90."""
+
     torch: str
     torch_has_cuda: bool
     torchrec: str | None
     fbgemm: str | None
     fbgemm_has_cuda: bool
     has_nvidia_driver: bool
+    cards: tuple[tuple[str, int], ...] = ()
+    fbgemm_targets: frozenset[Target] = frozenset()
+
+    @property
+    def lacks_only_a_driver(self) -> bool:
+        """As on a head node that has the GPU workers' image."""
+        return self.torch_has_cuda and self.fbgemm_has_cuda and not self.has_nvidia_driver
 
     def problems(self, use_gpu: bool) -> list[str]:
         """Each names the command that fixes it."""
@@ -43,18 +54,38 @@ class Stack:
             problems.append(f"{needs.format('TorchRec', self.torchrec or 'none')} {fix}")
         if self.fbgemm is None or _release(self.fbgemm) != wanted:
             problems.append(f"{needs.format('FBGEMM', self.fbgemm or 'none')} {fix_fbgemm}")
-        elif self.fbgemm_has_cuda and not can_use_cuda:
-            lacks = "an NVIDIA driver" if self.torch_has_cuda else "a CUDA build of torch"
-            problems.append(f"FBGEMM's CUDA build can't load without {lacks}. {fix_fbgemm}")
+        elif self.lacks_only_a_driver:
+            problems.append(
+                "FBGEMM's CUDA build can't load without an NVIDIA driver. On the head of a GPU "
+                "cluster, keep it and set RAY_ADDRESS. To train on this machine's CPUs: "
+                + fix_fbgemm.removeprefix("Fix: ")
+            )
+        elif self.fbgemm_has_cuda and not self.torch_has_cuda:
+            problems.append(
+                f"FBGEMM's CUDA build can't load beside torch's CPU build. {fix_fbgemm}"
+            )
         elif use_gpu and not self.fbgemm_has_cuda:
             problems.append(f"FBGEMM's CPU build can't train on a GPU. {fix_fbgemm}")
+        elif use_gpu and self.fbgemm_targets:
+            problems += [
+                f"FBGEMM has no kernels for the {name} (sm_{capability}), only for "
+                f"{', '.join(map(str, sorted(self.fbgemm_targets)))}. Fix: use other cards, set "
+                "cluster.device=cpu, or build FBGEMM from source for this card."
+                for name, capability in sorted(set(self.cards))
+                if not any(target.runs_on(capability) for target in self.fbgemm_targets)
+            ]
         return problems
 
 
 def installed_stack() -> Stack:
     import torch
 
-    fbgemm, fbgemm_has_cuda = _fbgemm_build()
+    spec = find_spec("fbgemm_gpu")
+    folder = Path(spec.origin).parent if spec and spec.origin else None
+    fbgemm, fbgemm_has_cuda = _fbgemm_build(folder)
+    cards = [torch.cuda.get_device_properties(n) for n in range(torch.cuda.device_count())]
+    # The smallest of its libraries that has kernels. All are built for the same cards.
+    libraries = folder.glob("*async_cumsum.so") if folder and cards else ()
     return Stack(
         str(torch.__version__),
         torch.version.cuda is not None,
@@ -62,6 +93,8 @@ def installed_stack() -> Stack:
         fbgemm,
         fbgemm_has_cuda,
         _has_nvidia_driver(),
+        tuple((card.name, 10 * card.major + card.minor) for card in cards),
+        frozenset(target for library in libraries for target in kernel_targets(library)),
     )
 
 
@@ -72,13 +105,9 @@ def installed_version(package: str) -> str | None:
         return None
 
 
-def _fbgemm_build() -> tuple[str | None, bool]:
+def _fbgemm_build(folder: Path | None) -> tuple[str | None, bool]:
     """If both builds are installed, the folder holds the later one, and its own file says which."""
-    spec = find_spec("fbgemm_gpu")
-    path = (
-        Path(spec.origin).parent / "docs/target.default.json.py" if spec and spec.origin else None
-    )
-    if path is None or not path.exists():
+    if folder is None or not (path := folder / "docs/target.default.json.py").exists():
         return None, False
     stated = json.loads(path.read_bytes())
     return stated["version"], stated["variant"] != "cpu"
