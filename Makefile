@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: setup demo test test-long test-cluster test-replay lint
+.PHONY: setup demo test test-long test-cluster test-replay test-gpu test-null-gpu lint
 
 setup:
 	@infra/setup.sh
@@ -23,6 +23,12 @@ test-cluster: setup
 
 test-replay: setup
 	$(BIN)/pytest tests/replay $(ARGS)
+
+test-gpu:
+	infra/test-gpu.sh $(ARGS)
+
+test-null-gpu: setup
+	$(BIN)/python tests/null_gpu $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

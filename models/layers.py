@@ -46,8 +46,23 @@ def mlp(
     norm: Norm = batch_norm if isinstance(batch_norm, str) else "batch" if batch_norm else "none"
     layers: list[nn.Module] = []
     for before, after in pairwise([inputs, *widths]):
-        layers += [dense(before, after, norm), nn.ReLU(inplace=True), Dropout(dropout)]
+        if norm != "layer":
+            layer = dense(before, after, norm)
+        else:
+            layer = nn.Linear(before, after) if layers else _first_layer(before, after)
+        layers += [layer, nn.ReLU(inplace=True), Dropout(dropout)]
     return nn.Sequential(*layers)
+
+
+def _first_layer(inputs: int, outputs: int) -> nn.Module:
+    """An MLP's only layer norm, which gives the small embeddings a useful size.
+
+    Behind dropout, one would divide by a smaller spread in scoring than in training. The large
+    epsilon lets a row with large embeddings stay larger than the others.
+    """
+    norm = nn.LayerNorm(outputs, eps=1e-3)
+    nn.init.constant_(norm.weight, 3)
+    return nn.Sequential(nn.Linear(inputs, outputs, bias=False), norm)
 
 
 def output_unit(inputs: int) -> nn.Sequential:

@@ -13,6 +13,11 @@ providers._get_local_constants = lambda: providers._local_constants
 for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "RAY_ADDRESS", "CROSSFUSE_WEBHOOK"):
     os.environ.pop(name, None)
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_MODEL_CATALOG_URI="")
+# Otherwise importing FBGEMM starts CUDA in the fork server, and its children can't use a card.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+# Only the GPU tests' own commands set this. The other tests count on CPU workers.
+if "TEST_DEVICE" not in os.environ:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(autouse=True)

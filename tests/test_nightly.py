@@ -61,6 +61,10 @@ class Team(Days):
             assert (result := self.night(number)).status == "promoted", result.reason
 
 
+def more_clicks(rows):
+    return np.where(np.arange(len(rows)) % 25, rows["click"].to_numpy(), 1)
+
+
 @pytest.fixture(scope="module")
 def shared_home(tmp_path_factory):
     return tmp_path_factory.mktemp("home")
@@ -258,9 +262,10 @@ def test_a_newest_day_that_is_rewritten_or_skipped_is_named_and_never_judged_on(
 def test_a_full_retrain_that_was_rolled_back_stays_so(team):
     team.promotes(1)
     team.write(2)
-    assert team.statuses(2, "train.epochs=2", full=True) == [(2, "promoted", "full")]
+    options = "train.epochs=2", "train.schedule=cosine"
+    assert team.statuses(2, *options, full=True) == [(2, "promoted", "full")]
     crossfuse.rollback(team.name)
-    assert team.statuses(2, "train.epochs=2", full=True) == [(2, "up_to_date", None)]
+    assert team.statuses(2, *options, full=True) == [(2, "up_to_date", None)]
 
 
 def test_retention_keeps_what_the_aliases_need_and_a_lost_checkpoint_is_survived(team, caplog):
@@ -274,7 +279,9 @@ def test_retention_keeps_what_the_aliases_need_and_a_lost_checkpoint_is_survived
     team.promotes(4)
     assert "fails its checksum" in caplog.text
     shutil.rmtree(team.state)
-    team.promotes(5)
+    # With more clicks than the champion expects, so that the verdict isn't close.
+    team.write(5, with_column(rows := team.clicks(5), "click", more_clicks(rows)))
+    assert team.night(5).status == "promoted"
     assert Registry(team.name).versions()[0].tags["parent"] == "5"
 
 

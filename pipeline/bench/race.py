@@ -86,7 +86,8 @@ def _started(contender: Contender, setting: Setting) -> Iterator[_Running]:
     # The job must not reach the user's MLflow or cluster.
     services = ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "RAY_ADDRESS")
     variables = {name: value for name, value in os.environ.items() if name not in services}
-    variables |= {"CROSSFUSE_HOME": str(folder / "home"), "PYTHONPATH": str(folder)}
+    paths = [str(folder), *(sys.path if contender.python == sys.executable else [])]
+    variables |= {"CROSSFUSE_HOME": str(folder / "home"), "PYTHONPATH": os.pathsep.join(paths)}
     path, pipe = folder / f"{contender.name}.log", subprocess.PIPE
     with (
         path.open("wb") as output,

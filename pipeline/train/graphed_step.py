@@ -52,9 +52,18 @@ class GraphedStep(DenseStep):
         if self._inputs is None:
             # Ones, since the padding's lengths divide.
             self._inputs = DenseBatch(*(t.new_ones(most, *t.shape[1:]) for t in batch))
+        # One call copies all of those that are laid out alike.
+        targets, sources = [], []
         for buffer, values in zip(self._inputs, batch, strict=True):
-            if values.numel():
-                (buffer if rows == most else buffer[:rows]).copy_(values)
+            if not values.numel():
+                continue
+            target = buffer if rows == most else buffer[:rows]
+            if values.is_contiguous() and values.is_floating_point():
+                targets.append(target.view(-1))
+                sources.append(values.view(-1))
+            else:
+                target.copy_(values)
+        torch._foreach_copy_(targets, sources)
         if rows < most:
             self._inputs.weights[rows:].zero_()
         return self._inputs

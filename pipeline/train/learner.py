@@ -110,9 +110,11 @@ class Learner:
             DenseBatch(*inputs, batch.labels, batch.weights, *decays),
             is_pretraining=number <= self._pretraining_steps,
         )
-        looked_up.send_back(gradients.sums, gradients.tokens)
-        finish_averaging = self.traffic.start_averaging(self.dense.gradient)
-        looked_up.update_rows()
+        # Waking autograd's thread for the GPU would take longer than these short passes.
+        with torch.autograd.set_multithreading_enabled(False):
+            looked_up.send_back(gradients.sums, gradients.tokens)
+            finish_averaging = self.traffic.start_averaging(self.dense.gradient)
+            looked_up.update_rows()
         finish_averaging()
         self.tables.update_copies(table_rate, number)
         self.dense.update(self._config.learning_rate * rate_factor)

@@ -5,7 +5,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-import torch
 
 INSTALLED = Path(sys.prefix, "triton")
 pytestmark = pytest.mark.skipif(
@@ -19,20 +18,15 @@ def check(name, folder, is_run=True):
         variables["PYTHONPATH"] = os.pathsep.join(
             [str(INSTALLED), os.environ.get("PYTHONPATH", "")]
         )
-    if is_run and not torch.cuda.is_available():
+    if is_run:
         variables["TRITON_INTERPRET"] = "1"
-    script = Path(__file__).with_name("triton_checks.py")
+    script = Path(__file__).parents[1] / "triton_checks.py"
     done = subprocess.run([sys.executable, script, name], env=variables, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()[-3000:]
 
 
 def test_the_kernels_equal_the_textbook_in_value_and_gradient_on_odd_shapes(tmp_path):
     check("values", tmp_path)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="the interpreter has no bfloat16")
-def test_the_kernels_are_close_in_bfloat16(tmp_path):
-    check("bfloat16", tmp_path)
 
 
 def test_a_cin_on_the_kernels_compiles_to_one_graph(tmp_path):

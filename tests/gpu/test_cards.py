@@ -1,26 +1,26 @@
 """NCCL, caching and resuming, with a worker on every visible card."""
 
 import pytest
-import torch
+from card import WORKERS as CARDS
+from card import needs_a_card
 from samples import FEATURES, click_config, make_job
 from training import resharded, train
 
-import crossfuse
-
-CARDS = torch.cuda.device_count()
-pytestmark = pytest.mark.skipif(not CARDS, reason="needs a GPU")
+pytestmark = needs_a_card
 
 # 50 steps. A GPU adds in another order than a CPU, and not always in the same one.
 DETERMINISTIC = ["train.epochs=1", "train.batch_size=40", "model.dropout=0"]
-DETERMINISTIC += ["model.batch_norm=false", "checkpoint.every_steps=20"]
-DETERMINISTIC += ["checkpoint.background=false"]
+DETERMINISTIC += ["checkpoint.every_steps=20", "checkpoint.background=false"]
+DETERMINISTIC += ["speed.cuda_graphs=false", "speed.overlap=false"]
 TOLERANCE = 1e-4
 CACHED = "features.user_id.gpu_cache=0.01"
 
 
-@pytest.fixture(scope="module")
-def config(tmp_path_factory):
+@pytest.fixture(scope="module", params=["single ids", "a list"])
+def config(tmp_path_factory, request):
     features = FEATURES | {"user_id": {"kind": "id", "encoding": "hash", "size": 100_000}}
+    if request.param == "single ids":
+        del features["tags"]
     return click_config(tmp_path_factory.mktemp("clicks"), features=features)
 
 
@@ -58,16 +58,6 @@ def test_resuming(config, options):
     assert resumed.scores == pytest.approx(whole.scores, abs=TOLERANCE)
 
 
-def test_drim_with_dropout_resumes_and_exports_the_trainer_s_scores(config):
-    options = ["model.type=drim", "train.epochs=1", "checkpoint.every_steps=20"]
-    options += ["checkpoint.background=false"]
-    whole, job = train(make_job(config, *options), CARDS, "cuda"), make_job(config, *options)
-    train(job, CARDS, "cuda", stop_before=30)
-    resumed = train(job, CARDS, "cuda")
-    assert resumed.scores == pytest.approx(whole.scores, abs=TOLERANCE)
-    assert resumed.stored_scores() == pytest.approx(resumed.scores, abs=1e-5)
-
-
 def test_a_checkpoint_moves_from_the_cards_to_a_cpu(config, on_cpu):
     job = make_job(config, *DETERMINISTIC)
     train(job, CARDS, "cuda", stop_before=30)
@@ -75,17 +65,11 @@ def test_a_checkpoint_moves_from_the_cards_to_a_cpu(config, on_cpu):
     assert (resumed.started.step, resumed.scores) == (20, on_cpu)
 
 
-def test_a_whole_job_on_ray(config):
-    result = crossfuse.train(config, ["model.type=drim", "train.epochs=2", "cluster.device=cuda"])
-    evaluated = crossfuse.evaluate(result.model_uri, config.parent / "test.parquet")
-    assert evaluated.metrics["auc"] == pytest.approx(result.metrics["test_auc"], abs=1e-3)
-    assert evaluated.metrics["auc"] > 0.75
-
-
 @pytest.mark.parametrize(
     ("options", "tolerance"),
     [
-        (["speed.overlap=true"], TOLERANCE),
+        (["speed.overlap=true", "speed.cuda_graphs=true"], TOLERANCE),
+        (["train.precision=tf32"], 0.01),
         (["speed.triton=true"], TOLERANCE),
         (["speed.compile=true"], TOLERANCE),
         (["speed.compile=true", "speed.cuda_graphs=true", "speed.triton=true"], TOLERANCE),

@@ -1,4 +1,4 @@
-"""Run by test_triton.py, in a process that has Triton: on a card, or under its interpreter."""
+"""For a process that has Triton: on a card, or as a script under its interpreter."""
 
 import sys
 
