@@ -36,7 +36,10 @@ def doctor() -> Diagnosis:
         "torch": stack.torch,
         "torchrec": stack.torchrec,
         "fbgemm": stack.fbgemm and f"{stack.fbgemm} ({'CUDA' if stack.fbgemm_has_cuda else 'CPU'})",
-    } | {package: installed_version(package) for package in ("ray", "mlflow", "pyarrow")}
+        "ray": installed_version("ray"),
+        "mlflow": installed_version("mlflow-skinny"),
+        "pyarrow": installed_version("pyarrow"),
+    }
     gpus = [torch.cuda.get_device_properties(n) for n in range(torch.cuda.device_count())]
     memory = psutil.virtual_memory().total
     devices = [f"cpu: {len(os.sched_getaffinity(0))} cores, {memory / 2**30:.0f} GiB"]

@@ -1,5 +1,6 @@
 """`crossfuse plan`"""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from crossfuse.pipeline.errors import InputError, RunError
 from crossfuse.pipeline.stack import installed_stack
 from crossfuse.pipeline.train.machine import Hardware, local_hardware
 from crossfuse.pipeline.train.prepare import check_data
-from crossfuse.pipeline.train.scaling import USUAL_BATCH
+from crossfuse.pipeline.train.scaling import USUAL_BATCH, gpu_batch_size
 from crossfuse.pipeline.train.tables import (
     Placement,
     Table,
@@ -60,12 +61,14 @@ def plan(
     if read_data:
         data = check_data(settings)
         settings, batch_size, rows = data.config, data.batch_size, fitted_rows(data.fit().encoders)
+        data_rows = data.rows["train"]
     else:
         batch_size, rows = settings.train.batch_size or USUAL_BATCH, _stated_rows(settings)
+        data_rows = sys.maxsize
     tables = describe_tables(settings, rows)
     if described is not None:
-        return _plan_on(described, settings, tables, batch_size)
-    return _plan_on_real_workers(settings, tables, batch_size)
+        return _plan_on(described, settings, tables, batch_size, data_rows)
+    return _plan_on_real_workers(settings, tables, batch_size, data_rows)
 
 
 def _described(
@@ -99,7 +102,7 @@ def _stated_rows(config: Config) -> dict[str, int]:
     return rows
 
 
-def _plan_on_real_workers(config: Config, tables: list[Table], batch_size: int) -> PlanResult:
+def _plan_on_real_workers(config: Config, tables: list[Table], *sizes: int) -> PlanResult:
     import ray
     import torch
 
@@ -111,7 +114,7 @@ def _plan_on_real_workers(config: Config, tables: list[Table], batch_size: int) 
         gpus = torch.cuda.device_count()
         use_gpu = wants_gpu(config.cluster, gpus)
         count = config.cluster.workers or max(gpus if use_gpu else 1, config.cluster.min_workers)
-        return _plan_on(local_hardware(count, count, use_gpu), config, tables, batch_size)
+        return _plan_on(local_hardware(count, count, use_gpu), config, tables, *sizes)
     with ray_session(None, config.model.type):
         workers = wanted_workers(config.cluster)
         rooms = sorted(map(workers.room_on, live_nodes()), reverse=True)
@@ -123,7 +126,7 @@ def _plan_on_real_workers(config: Config, tables: list[Table], batch_size: int) 
 
         def plan_there() -> PlanResult:
             hardware = local_hardware(workers.count, min(rooms[0], workers.count), workers.use_gpu)
-            return _plan_on(hardware, config, tables, batch_size)
+            return _plan_on(hardware, config, tables, *sizes)
 
         # On a worker's node, to see its memory, and because the head may not load TorchRec.
         task = ray.remote(num_cpus=workers.cpus_each, num_gpus=int(workers.use_gpu))(plan_there)
@@ -134,13 +137,15 @@ def _plan_on_real_workers(config: Config, tables: list[Table], batch_size: int) 
 
 
 def _plan_on(
-    hardware: Hardware, config: Config, tables: list[Table], batch_size: int
+    hardware: Hardware, config: Config, tables: list[Table], batch_size: int, data_rows: int
 ) -> PlanResult:
     check_device_options(config, hardware.device == "cuda")
     if problems := installed_stack().problems(use_gpu=False):
         raise RunError(problems[0])
     from crossfuse.pipeline.train.sharding import placements, plan_tables
 
+    if hardware.device == "cuda" and not config.train.batch_size:
+        batch_size = max(batch_size, gpu_batch_size(data_rows, hardware.workers))
     chosen = plan_tables(tables, config.train, batch_size, hardware)
     placed = placements(chosen, tables, config.train.table_optimizer, hardware)
     vocabularies = sum(table.vocabulary_bytes for table in tables)

@@ -103,11 +103,11 @@ def _with_config_in(folder: Path, arguments: list[str]) -> tuple[list[str], list
 
     is_study = command in ("compare", "tune")
     settings = load_config(config, overrides, drops_foreign_keys=command == "compare")
-    tree = settings.resolved()
-    if is_study:
-        # What the user left out must stay so, for each model's own defaults to apply.
-        as_written = overridden_tree(config, overrides)
-        tree |= {section: as_written.get(section) for section in ("model", "train")}
+    # What the user left out must stay so: its default follows the model, the workers or a champion.
+    as_written, tree = overridden_tree(config, overrides), settings.resolved()
+    tree |= {section: as_written.get(section) for section in ("model", "train")}
+    for key in {"lanes", "shuffle_rows"} - settings.data.model_fields_set:
+        del tree["data"][key]
     (folder / "config.yaml").write_text(yaml.safe_dump(tree, sort_keys=False))
     held = [word for word in overrides if is_study and word.startswith(("model.", "train."))]
     listed = re.findall(r"--models[ =](\S+)", " ".join(options))

@@ -43,6 +43,8 @@ def mlp(
     inputs: int, widths: Sequence[int], batch_norm: Norm | bool, dropout: float
 ) -> nn.Sequential:
     """`batch_norm` is the options' `normalisation`, or whether to use batch norm."""
+    if batch_norm is None:
+        raise ValueError("For model.norm to work, give mlp the options' `normalisation`.")
     norm: Norm = batch_norm if isinstance(batch_norm, str) else "batch" if batch_norm else "none"
     layers: list[nn.Module] = []
     for before, after in pairwise([inputs, *widths]):

@@ -95,6 +95,7 @@ class TrainConfig(Section):
     table_optimizer: Literal["adagrad", "rowwise_adagrad", "adam"] = "adagrad"
     table_learning_rate: PositiveFloat = 0.02
     table_l2: NonNegativeFloat = 0.1
+    table_l2_rows: PositiveInt | None = None
     clip_norm: NonNegativeFloat = 100.0
     schedule: Literal["plateau", "cosine", "constant"] = "plateau"
     warmup_steps: NonNegativeInt = 0

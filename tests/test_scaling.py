@@ -3,6 +3,8 @@
 import pytest
 from samples import click_config
 
+from crossfuse.jobs.submit import _with_config_in
+from crossfuse.pipeline.config import Config
 from crossfuse.pipeline.config_file import load_config
 from crossfuse.pipeline.train import scaling
 from crossfuse.pipeline.train.prepare import check_data
@@ -50,4 +52,21 @@ def test_a_resume_on_other_workers_keeps_the_first_ones_values(config, monkeypat
     first = StoredRun.create(data, uses_mlflow_server=False).make_job(data, 16, use_gpu=True)
     assert (first.batch_size, first.config.data.lanes) == (32_768, 32)
     again = StoredRun.open(str(first.folder.root)).make_job(data, 1, use_gpu=False)
-    assert (again.batch_size, again.config, again.penalty_rows) == (32_768, first.config, 4096)
+    assert (again.batch_size, again.config) == (32_768, first.config)
+
+    stored = StoredRun.open(str(first.folder.root))
+    logged = Config.model_validate(stored.record.scaled_config)
+    assert logged.train.model_dump() == first.config.train.model_dump()
+    assert logged.train.table_l2_rows == 4096
+    stored.check_same_model(logged)
+
+
+def test_a_submitted_config_leaves_open_what_the_user_left_out(config, tmp_path):
+    _with_config_in(tmp_path, ["train", str(config), "train.warmup_steps=7", "data.lanes=3"])
+    shipped = load_config(tmp_path / "config.yaml")
+    assert set(scaling.SCALED_KEYS) - set(scaling.unset_keys(shipped)) == {
+        "train.warmup_steps",
+        "data.lanes",
+    }
+    assert (shipped.train.warmup_steps, shipped.data.lanes) == (7, 3)
+    assert shipped.model.has_default_norm

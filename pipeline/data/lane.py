@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Executor
+from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -12,19 +13,18 @@ from crossfuse.pipeline.data.batch import Rows
 from crossfuse.pipeline.data.encoded_parts import EncodedParts
 from crossfuse.pipeline.data.split import Part
 
-# How much of a row group is read before its turn. The rest of a larger one is streamed.
-READ_AHEAD_ROWS = 1 << 20
-
 
 class Threads(NamedTuple):
     """`windows` makes each lane's next window. `reads` decodes its next `depth` row groups.
 
-    They are two pools, since a window waits for its reads.
+    They are two pools, since a window waits for its reads. Past `read_bytes`, the rest of a row
+    group waits for its turn.
     """
 
     windows: Executor
     reads: Executor
     depth: int
+    read_bytes: int
 
 
 class Shuffle(NamedTuple):
@@ -100,10 +100,11 @@ def _stream(
     if threads is None or not threads.depth:
         yield from chain.from_iterable(reads)
         return
-    ahead = deque(threads.reads.submit(_begun, read) for read in islice(reads, threads.depth))
+    begin = partial(threads.reads.submit, _begun, threads.read_bytes)
+    ahead = deque(map(begin, islice(reads, threads.depth)))
     while ahead:
         chunks, rest = ahead.popleft().result()
-        ahead.extend(threads.reads.submit(_begun, read) for read in islice(reads, 1))
+        ahead.extend(map(begin, islice(reads, 1)))
         while chunks:
             yield chunks.popleft()
         yield from rest
@@ -116,10 +117,11 @@ def _reads(source: EncodedParts, pieces: Sequence[Piece], skip: int) -> Iterator
         skip = max(skip - (stop - start), 0)
 
 
-def _begun(read: Iterator[Rows]) -> tuple[deque[Rows], Iterator[Rows]]:
+def _begun(room: int, read: Iterator[Rows]) -> tuple[deque[Rows], Iterator[Rows]]:
     chunks: deque[Rows] = deque()
-    while sum(map(len, chunks)) < READ_AHEAD_ROWS and (chunk := next(read, None)) is not None:
+    while room > 0 and (chunk := next(read, None)) is not None:
         chunks.append(chunk)
+        room -= sum(part.nbytes for part in (chunk.ids, chunk.floats, *chunk.lists.values()))
     return chunks, read
 
 

@@ -14,6 +14,7 @@ from crossfuse.pipeline.data.lane import Cursor, Shuffle, Threads, open_lane, pi
 from crossfuse.pipeline.data.order import Draw, Order
 from crossfuse.pipeline.data.split import Split
 
+READ_AHEAD_BYTES = 1 << 30
 PREFETCH_BATCHES = 8
 
 Item = TypeVar("Item")
@@ -77,7 +78,8 @@ class Reader:
         lanes = -(-self.lanes // self.workers)
         depth = -(-self.threads // lanes) if self.threads > lanes else 0
         windows, reads = (ThreadPoolExecutor(self.threads, "reader") for _ in range(2))
-        return Threads(windows, reads, depth)
+        at_once = max(depth, 1) * lanes * len(self.split.strata)
+        return Threads(windows, reads, depth, READ_AHEAD_BYTES // at_once)
 
     def _open_lane(self, order: Order, epoch: int, draw: Draw, threads: Threads | None) -> Cursor:
         stratum, lane, start, _ = draw

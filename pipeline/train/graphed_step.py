@@ -1,5 +1,6 @@
 """The dense step as two CUDA graphs, with the workers' all-reduce between them."""
 
+import gc
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -86,6 +87,8 @@ class _Graph(Generic[Result]):
             main.wait_stream(self._stream)
             return result
         if self._captured is None:
+            # If an earlier graph were collected during this capture, that would spoil it.
+            gc.collect()
             graph = torch.cuda.CUDAGraph()
             # NCCL's watchdog calls CUDA from a thread of its own.
             with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):

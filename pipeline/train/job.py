@@ -15,10 +15,7 @@ SAMPLE_FILE = "sample.safetensors"
 
 @dataclass(frozen=True)
 class Job:
-    """`identity` names the run and its encoders. The run's record fixes its data and config.
-
-    `penalty_rows` is the batch size that `train.table_l2` refers to, if not `batch_size`.
-    """
+    """`identity` names the run and its encoders. The run's record fixes its data and config."""
 
     config: Config
     folder: RunFolder
@@ -29,7 +26,6 @@ class Job:
     test: Split | None
     warm_start: WarmStart | None
     keeps_sample: bool = False
-    penalty_rows: int | None = None
     skips_checked_paths: bool = False
 
     @property

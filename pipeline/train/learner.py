@@ -77,7 +77,7 @@ class Learner:
         self._lookups = self.tables.lookups(shape.labels * blueprint.options.has_linear, has_lists)
         self.feed = Feed(self._lookups, traffic, device, "overlap" in self.paths)
         rows = min(job.batch_size, job.train.rows)
-        self._penalty = TablePenalty(encoders, rows, job.penalty_rows, config.table_l2, device)
+        self._penalty = TablePenalty(encoders, rows, config.table_l2_rows, config.table_l2, device)
 
         torch.manual_seed(config.seed)
         self.network = Network(shape, blueprint.options).to(device)

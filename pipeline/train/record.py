@@ -19,7 +19,7 @@ from crossfuse.pipeline.train.events import Outcome, Started
 from crossfuse.pipeline.train.job import Job
 from crossfuse.pipeline.train.prepare import CheckedData
 from crossfuse.pipeline.train.run_folder import RunFolder
-from crossfuse.pipeline.train.scaling import USUAL_BATCH, scaled_values, unset_keys, with_values
+from crossfuse.pipeline.train.scaling import scaled_values, unset_keys, with_values
 from crossfuse.pipeline.train.sealed import DamagedError, read_checked, read_sealed, write_sealed
 
 RECORD_FILE = "run.json"
@@ -128,7 +128,7 @@ class StoredRun:
             if now.get(key) is None:
                 before.pop(key, None)
         for key in before | now:
-            if before.get(key) != now.get(key):
+            if now.get(key) not in (before.get(key), self.record.scaled.get(key, before.get(key))):
                 raise InputError(
                     f"The run was started with {key}={json.dumps(before.get(key))}, and can't "
                     f"resume with {json.dumps(now.get(key))}. Put it back, or start a new run."
@@ -167,15 +167,8 @@ class StoredRun:
             self.save()
         identity = "-".join([record.key, *(f"{crc:08x}" for crc in record.blueprint.values())])
         splits = data.splits["train"], data.splits["valid"], data.splits.get("test")
-        return Job(
-            with_values(data.config, record.scaled),
-            self.folder,
-            identity,
-            record.batch_size,
-            *splits,
-            data.warm_start,
-            penalty_rows=USUAL_BATCH if "train.batch_size" in record.scaled else None,
-        )
+        config = with_values(data.config, record.scaled)
+        return Job(config, self.folder, identity, record.batch_size, *splits, data.warm_start)
 
     def model_files(self, checkpoint: str) -> dict[str, Callable[[], bytes]]:
         """A checkpoint as a model: for each file, what reads and checks it."""

@@ -10,6 +10,7 @@ SCALED_KEYS = (
     "train.batch_size",
     "train.learning_rate",
     "train.warmup_steps",
+    "train.table_l2_rows",
     "data.shuffle_rows",
     "data.lanes",
 )
@@ -26,7 +27,8 @@ LANES_PER_WORKER = 2
 
 def unset_keys(config: Config) -> list[str]:
     def is_set(section: str, key: str) -> bool:
-        return key in getattr(config, section).model_fields_set
+        values = getattr(config, section)
+        return key in values.model_fields_set and getattr(values, key) is not None
 
     return [key for key in SCALED_KEYS if not is_set(*key.split("."))]
 
@@ -45,7 +47,7 @@ def scaled_values(
         values["data.lanes"] = min(LANES_PER_WORKER * workers, 4096)
     batch_size = max(batch_size, gpu_batch_size(rows, workers))
     if use_gpu and "train.batch_size" in unset and batch_size > USUAL_BATCH:
-        values["train.batch_size"] = batch_size
+        values["train.batch_size"], values["train.table_l2_rows"] = batch_size, USUAL_BATCH
         values["data.shuffle_rows"] = max(config.data.shuffle_rows, SHUFFLED_BATCHES * batch_size)
         values["train.warmup_steps"] = min(WARMUP_STEPS, int(WARMUP_SHARE * rows / batch_size))
         # Adagrad's steps shrink with their number, so fewer and larger batches need no new rate.

@@ -29,8 +29,10 @@ class _TrialError(Exception):
     """The trial's process has ended without an answer."""
 
 
-def check(job: Job, device: torch.device, settled: Paths, wanted: list[str]) -> list[Verdict]:
-    """Each path is added to those taken so far. `job` has one worker's batch size."""
+def check(
+    job: Job, device: torch.device, settled: Paths, wanted: list[str], workers: int = 1
+) -> list[Verdict]:
+    """Each path is added to those taken so far. `job` has the batch size of one of `workers`."""
     verdicts: dict[str, Verdict] = {}
     tried_with: dict[str, Paths] = {}
     # A step that waits for its host hides a faster kernel, and the reverse. So a path that was
@@ -49,7 +51,7 @@ def check(job: Job, device: torch.device, settled: Paths, wanted: list[str]) -> 
                 ):
                     continue
                 trials.start(settled)
-                verdicts[path], tried_with[path] = _judge(trials, taken, path), taken
+                verdicts[path], tried_with[path] = _judge(trials, taken, path, workers), taken
                 taken |= {path} if verdicts[path].is_used else set()
         except _TrialError as error:
             unchecked = (path for path in wanted if path not in verdicts)
@@ -61,13 +63,16 @@ def check(job: Job, device: torch.device, settled: Paths, wanted: list[str]) -> 
     return [verdicts[path] for path in wanted]
 
 
-def _judge(trials: "_Trials", taken: Paths, path: str) -> Verdict:
+def _judge(trials: "_Trials", taken: Paths, path: str, workers: int) -> Verdict:
     try:
         difference, speedup = trials.ask(taken, path)
     except _TrialError as error:
         return Verdict(path, "failed", str(error))
     if difference:
         return Verdict(path, "wrong", difference)
+    if path == "overlap" and workers > 1:
+        # The trial runs alone, so it has none of the collectives that this path hides.
+        return Verdict(path, "used", "it agrees")
     return Verdict(
         path, "used" if speedup >= LEAST_SPEEDUP else "slower", f"{speedup:.2f}× as fast"
     )

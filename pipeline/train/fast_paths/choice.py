@@ -1,6 +1,7 @@
 """Settles the fast paths for all workers alike, and remembers the verdicts."""
 
 import hashlib
+import os
 import platform
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 import crossfuse
+from crossfuse.models.catalog import code_to_ship
 from crossfuse.models.kernels.fused import c_compiler
 from crossfuse.models.network import Network
 from crossfuse.pipeline.digest import digest
@@ -83,7 +85,7 @@ def choose_paths(job: Job, blueprint: Blueprint, device: torch.device) -> Choice
         # One kind of worker that drops a path drops it for all.
         ranked = sorted((v for own in found for v in own), key=lambda v: not v.is_used)
         verdicts = list({verdict.path: verdict for verdict in ranked}.values())
-    if is_first:
+    if is_first and not job.skips_checked_paths:
         with suppress(*_STORAGE_ERRORS):
             write_sealed(job.folder.root, KEPT_FILE, _Stored(kinds, verdicts))
     verdicts = [verdict for verdict in verdicts if verdict.path in still_open]
@@ -118,13 +120,13 @@ def _own_verdicts(
 
     alone = replace(job, batch_size=-(-min(job.batch_size, job.train.rows) // workers))
     model = repr(blueprint.options), repr(blueprint.shape), train.optimizer, train.table_optimizer
-    sizes = alone.batch_size, torch.get_num_threads()
+    sizes = alone.batch_size, torch.get_num_threads(), workers > 1
     machine = _machine_key(device)
-    name = digest([machine, _kernels_digest(), model, sizes, sorted(settled), wanted]) + ".json"
+    name = digest([machine, _code_digest(job), model, sizes, sorted(settled), wanted]) + ".json"
     cache = Folder(job.config.checkpoint.path or str(home() / "runs")) / CACHE_FOLDER
     with suppress(*_STORAGE_ERRORS):
         return read_sealed(cache, name, _Stored).verdicts + ruled_out
-    verdicts = check(alone, device, settled, wanted)
+    verdicts = check(alone, device, settled, wanted, workers)
     # A crash may have had a passing cause, such as another job's memory.
     if all(verdict.outcome != "failed" for verdict in verdicts):
         with suppress(*_STORAGE_ERRORS):
@@ -138,11 +140,14 @@ def _machine_key(device: torch.device) -> str:
     return digest([device_name(device), versions, c_compiler()])
 
 
-def _kernels_digest() -> str:
-    """A job may ship changed code under an unchanged version."""
-    folder = Path(crossfuse.__file__).parent / "models/kernels"
-    files = sorted(path for path in folder.iterdir() if path.is_file())
-    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+def _code_digest(job: Job) -> str:
+    """Our code or the user's model may change under an unchanged version."""
+    files = list(map(Path, code_to_ship([job.config.model.type])))
+    for root in list(files):
+        walked = os.walk(root, followlinks=True)
+        files += sorted(Path(folder, name) for folder, _, names in walked for name in names)
+    sources = (path.read_bytes() for path in files if path.suffix in (".py", ".c", ".h"))
+    return hashlib.sha256(b"".join(sources)).hexdigest()
 
 
 def _gathered(own: Value) -> list[Value]:
