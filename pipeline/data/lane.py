@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Executor
-from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -100,11 +99,11 @@ def _stream(
     if threads is None or not threads.depth:
         yield from chain.from_iterable(reads)
         return
-    begin = partial(threads.reads.submit, _begun, threads.read_bytes)
-    ahead = deque(map(begin, islice(reads, threads.depth)))
+    begun = (threads.reads.submit(_begun, threads.read_bytes, read) for read in reads)
+    ahead = deque(islice(begun, threads.depth))
     while ahead:
         chunks, rest = ahead.popleft().result()
-        ahead.extend(map(begin, islice(reads, 1)))
+        ahead.extend(islice(begun, 1))
         while chunks:
             yield chunks.popleft()
         yield from rest

@@ -19,7 +19,7 @@ from crossfuse.pipeline.tracking.store import connect
 ROWS, EPOCHS, BATCH = 12_000, 2, 60
 STEPS = EPOCHS * ROWS // BATCH
 DATA = f"s3://{BUCKET}/data"
-# Dropout, batch norm and shuffling are on, as they are by default.
+# Dropout, layer norm and shuffling are on, as they are by default.
 SETTINGS = ["model.type=drim", f"train.epochs={EPOCHS}", f"train.batch_size={BATCH}"]
 SETTINGS += [
     "cluster.workers=2",

@@ -30,7 +30,7 @@ def main():
         num_cross_layers=task.get("cross_layers"),
         cin_hidden_units=task.get("cin_layers"),
         net_dropout=task["dropout"],
-        batch_norm=task["batch_norm"],
+        batch_norm=True,
         embedding_regularizer=float(task["penalty"]),
         optimizer="adam",
         loss="binary_crossentropy",

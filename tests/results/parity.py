@@ -24,6 +24,7 @@ from crossfuse.pipeline.config_file import load_config
 from crossfuse.pipeline.train.cluster import ray_session
 from crossfuse.pipeline.train.prepare import check_data
 
+NORM = "model.norm=batch"
 PENALTIES = (0.001, 0.01, 0.1, 1, 10)
 # Its CIN would spend most of its time getting the same pages from the kernel again.
 KEEP_FREED_MEMORY = dict.fromkeys(
@@ -70,13 +71,13 @@ class FuxiCTR:
 
 def our_penalty(data):
     """Without test rows, a run is measured on the validation rows."""
-    configs = {p: (data.config, ["data.test=null", f"train.table_l2={p}"]) for p in PENALTIES}
+    configs = {p: (data.config, [NORM, "data.test=null", f"train.table_l2={p}"]) for p in PENALTIES}
     found = experiments.run(data, configs, 1)
     return min(PENALTIES, key=lambda penalty: found[penalty].measures["logloss"].by_seed[0])
 
 
 def our_test_auc(data, seeds, *overrides):
-    found = experiments.run(data, experiments.by_type(data, FUXICTR_MODELS, *overrides), seeds)
+    found = experiments.run(data, experiments.by_type(data, FUXICTR_MODELS, NORM, *overrides), seeds)
     return {model: own.measures["auc"].interval().value for model, own in found.items()}
 
 
