@@ -28,6 +28,7 @@ RUN echo 'PATH=/opt/crossfuse/.venv/bin:$PATH' > /etc/profile.d/crossfuse.sh
 ENV PATH=/opt/crossfuse/.venv/bin:$PATH \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     RAY_USAGE_STATS_ENABLED=0 \
+    RAY_worker_niceness=0 \
     MLFLOW_DISABLE_TELEMETRY=true
 USER 1000
 WORKDIR /home/crossfuse

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 
 from crossfuse.pipeline.bench.ours import checked_paths
-from crossfuse.pipeline.bench.race import Contender, Laps, race
 from crossfuse.pipeline.bench.setting import FUXICTR_MODELS, Setting
-from crossfuse.pipeline.bench.suites import MODELS, SUITES, USUAL_SUITES, races_of
+from crossfuse.pipeline.bench.suites import MODELS, SUITES, USUAL_SUITES, contests_of
+from crossfuse.pipeline.bench.timing import Contender, Laps, time_in_turns
 from crossfuse.pipeline.bench.workload import config_tree, write_workload
-from crossfuse.pipeline.config_file import parse_config
+from crossfuse.pipeline.config.file import parse_config
 from crossfuse.pipeline.errors import InputError, did_you_mean
+from crossfuse.pipeline.tables.description import check_device_options
 from crossfuse.pipeline.train.fast_paths.paths import SWITCHES, precision_of
-from crossfuse.pipeline.train.tables import check_device_options
 
 log = logging.getLogger(__name__)
 
@@ -99,9 +99,9 @@ def bench(
         flops = {kind: _machine_rate(setting, kind, repeats) for kind in kinds}
         measurements = []
         for suite in suites:
-            for work, contenders in races_of(suite, python, checkout is not None).items():
+            for work, contenders in contests_of(suite, python, checkout is not None).items():
                 log.info(work)
-                results = race(contenders, setting, repeats)
+                results = time_in_turns(contenders, setting, repeats)
                 for contender, laps in zip(contenders, results, strict=True):
                     rate = flops[ours.get(contender.model or "", theirs)]
                     measurements.append(_measured(work, contender.name, laps, results[0], rate))
@@ -124,7 +124,7 @@ def _options(overrides: Sequence[str], device: str) -> tuple[str, dict[str, Any]
 
 
 def _machine_rate(setting: Setting, precision: str, repeats: int) -> float:
-    (laps,) = race(
+    (laps,) = time_in_turns(
         [Contender("products", "plain", "matrix_product", (precision,))], setting, repeats
     )
     return max(laps.rates) * laps.operations_per_row
@@ -140,11 +140,9 @@ def _measured(work: str, name: str, laps: Laps, ours: Laps, flops: float) -> Mea
 
 
 def _device(wanted: str) -> str:
-    found = ["cuda"] * torch.cuda.is_available() + ["cpu"]
+    found = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
     if wanted not in ("auto", *found):
-        raise InputError(
-            f"--device is {wanted!r}, and this machine has {', '.join(found)} or auto."
-        )
+        raise InputError(f"--device is {wanted!r}; the choices are {', '.join(found)} or auto.")
     return found[0] if wanted == "auto" else wanted
 
 
@@ -158,6 +156,5 @@ def _find_peers(
         if fuxictr and not Path(fuxictr, source).is_file():
             raise InputError(f"{fuxictr} has no {source}. Give --fuxictr a checkout of FuxiCTR.")
     # Not resolved: an environment's Python is a link to one outside it.
-    return python and str(Path(python).absolute()), str(
-        Path(fuxictr).absolute()
-    ) if fuxictr else None
+    python = python and str(Path(python).absolute())
+    return python, str(Path(fuxictr).absolute()) if fuxictr else None

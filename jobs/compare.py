@@ -8,11 +8,12 @@ from math import inf
 from pathlib import Path
 from statistics import mean, median
 
-from crossfuse.pipeline.config_file import load_config, overridden_tree
+from crossfuse.pipeline.config.file import load_config, overridden_tree
 from crossfuse.pipeline.errors import InputError, RunError
-from crossfuse.pipeline.files import atomic_output, home
-from crossfuse.pipeline.metrics import LOWER_IS_BETTER, as_loss, loss_name
-from crossfuse.pipeline.paired import Interval
+from crossfuse.pipeline.metrics.catalog import LOWER_IS_BETTER, as_loss, loss_name
+from crossfuse.pipeline.metrics.intervals import Interval
+from crossfuse.pipeline.reports.plots import comparison_plot
+from crossfuse.pipeline.storage.local_files import atomic_output, home
 from crossfuse.pipeline.studies.settings import combinations, parse_sweeps
 from crossfuse.pipeline.studies.statistics import held_out, measures
 from crossfuse.pipeline.studies.study import Study, Trial
@@ -57,11 +58,11 @@ class _Group:
 
     @property
     def finished(self) -> list[Trial]:
-        return [t for t in self.trials if t.ending and t.ending.status == "finished"]
+        return [t for t in self.trials if t.result and t.result.status == "finished"]
 
     def validation_loss(self) -> float:
         monitor = self.trials[0].data.monitor
-        scores = [t.ending.metrics[f"valid_{monitor}"] or 0 for t in self.finished if t.ending]
+        scores = [t.result.metrics[f"valid_{monitor}"] or 0 for t in self.finished if t.result]
         return as_loss(monitor, mean(scores))
 
 
@@ -90,21 +91,20 @@ def compare(
     trials = [group.trials[seed] for seed in range(seeds) for group in groups]
     with study.tracked():
         run_trials(study, trials, parallel)
-        failures = {t.title: str(t.ending.reason) for t in trials if t.ending and t.ending.reason}
+        failures = {t.title: str(t.result.reason) for t in trials if t.result and t.result.reason}
         if not (groups := [group for group in groups if group.finished]):
             raise RunError(f"Every run failed. {next(iter(failures.values()))}")
         entries = _entries(sorted(groups, key=_Group.validation_loss))
         which = zlib.crc32(" ".join(trial.folder.name for trial in trials).encode())
-        split, plot = (
-            held_out(trials[0]),
-            home() / "compare" / f"{study.config.name}-{which:08x}.png",
-        )
-        with atomic_output(plot) as scratch:
-            scratch.write_bytes(_plot(entries, split))
+        split = held_out(trials[0])
+        plot = home() / "compare" / f"{study.config.name}-{which:08x}.png"
+        if png := _plot(entries, split):
+            with atomic_output(plot) as scratch:
+                scratch.write_bytes(png)
+            study.put("comparison.png", png)
         result = CompareResult(
-            study.run.run_id, split, entries[0].name, entries, failures, str(plot)
+            study.run.run_id, split, entries[0].name, entries, failures, str(plot) if png else ""
         )
-        study.put("comparison.png", plot.read_bytes())
         study.put("comparison.json", json.dumps(asdict(result), indent=1).encode())
     return result
 
@@ -150,7 +150,7 @@ def _entries(groups: Sequence[_Group]) -> list[Entry]:
     measured = [measures(group.finished) for group in groups]
     entries, best = [], measured[0]
     for group, own in zip(groups, measured, strict=True):
-        endings = [trial.ending for trial in group.finished if trial.ending]
+        results = [trial.result for trial in group.finished if trial.result]
         entries.append(
             Entry(
                 group.name,
@@ -159,18 +159,15 @@ def _entries(groups: Sequence[_Group]) -> list[Entry]:
                 group.ignored_keys,
                 {m: own[m].interval().within(0, inf if m in LOWER_IS_BETTER else 1) for m in own},
                 {metric: (own[metric] - best[metric]).interval() for metric in own},
-                endings[0].parameters,
-                median(ending.rows_per_second for ending in endings),
-                [ending.run_id for ending in endings],
+                results[0].parameters,
+                median(result.rows_per_second for result in results),
+                [result.run_id for result in results],
             )
         )
     return entries
 
 
-def _plot(entries: Sequence[Entry], split: str) -> bytes:
-    from crossfuse.pipeline.studies.plot import comparison_plot
-    from crossfuse.pipeline.tracking.plots import as_png
-
+def _plot(entries: Sequence[Entry], split: str) -> bytes | None:
     loss, second = loss_name(entries[0].metrics), list(entries[0].metrics)[:2][-1]
     intervals = {f"{split} {name}": [e.metrics[name] for e in entries] for name in (second, loss)}
     intervals[f"{loss} less the best's"] = [entry.differences[loss] for entry in entries]
@@ -178,4 +175,4 @@ def _plot(entries: Sequence[Entry], split: str) -> bytes:
         "parameters": [float(entry.parameters) for entry in entries],
         "rows a second": [entry.rows_per_second for entry in entries],
     }
-    return as_png(comparison_plot([entry.name for entry in entries], intervals, sizes))
+    return comparison_plot([entry.name for entry in entries], intervals, sizes)

@@ -8,11 +8,11 @@ from zoneinfo import available_timezones
 
 from crossfuse.pipeline.convert.conversion import Layout, convert_files
 from crossfuse.pipeline.convert.parts import MARKER
-from crossfuse.pipeline.convert.spelling import Spelling
-from crossfuse.pipeline.data.dataset import find_files
+from crossfuse.pipeline.convert.text_format import TextFormat
+from crossfuse.pipeline.data.sources.dataset import find_files
 from crossfuse.pipeline.errors import InputError, did_you_mean
-from crossfuse.pipeline.outputs import kind_of, publish, workshop
-from crossfuse.pipeline.storage import Folder, absolute
+from crossfuse.pipeline.storage.locations import Folder, absolute
+from crossfuse.pipeline.storage.outputs import kind_of, publish, scratch_folder
 
 _OUR_FILE = re.compile(rf"part-\d+\.parquet|{MARKER}")
 
@@ -49,7 +49,7 @@ def convert(
 
     With `time`, it adds a folder for each day to `output`. docs/convert.md has the other options.
     """
-    spelling = Spelling(
+    text_format = TextFormat(
         encoding, delimiter, quotes, header_line, columns, decimal, date_format, text
     )
     layout = Layout(str(output).lower().endswith(".parquet") and not time, time, time_zone)
@@ -64,8 +64,8 @@ def convert(
         _check_free(target, layout.is_one_file, force)
     elif kind_of(target) == "file":
         raise InputError(f"{output} is a file, and the days need a folder. Choose another.")
-    with workshop(f"{target}/day" if time else target) as made:
-        done = convert_files(paths, made, spelling, layout, {time: "time"} if time else {})
+    with scratch_folder(f"{target}/day" if time else target) as made:
+        done = convert_files(paths, made, text_format, layout, {time: "time"} if time else {})
         days = sorted(done.files) if time else []
         for day in days:
             _check_free(f"{target}/{day}", False, force)

@@ -11,7 +11,7 @@ import torch
 
 import crossfuse
 from crossfuse.models.kernels.fused import c_compiler
-from crossfuse.pipeline.stack import installed_stack, installed_version
+from crossfuse.pipeline.system.versions import installed_version, installed_versions
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,14 @@ class Diagnosis:
 
 def doctor() -> Diagnosis:
     """Reports versions and devices, and checks that TorchRec can load here."""
-    stack = installed_stack()
+    installed = installed_versions()
     versions = {
         "crossfuse": crossfuse.__version__,
         "python": platform.python_version(),
-        "torch": stack.torch,
-        "torchrec": stack.torchrec,
-        "fbgemm": stack.fbgemm and f"{stack.fbgemm} ({'CUDA' if stack.fbgemm_has_cuda else 'CPU'})",
+        "torch": installed.torch,
+        "torchrec": installed.torchrec,
+        "fbgemm": installed.fbgemm
+        and f"{installed.fbgemm} ({'CUDA' if installed.fbgemm_has_cuda else 'CPU'})",
         "ray": installed_version("ray"),
         "mlflow": installed_version("mlflow-skinny"),
         "pyarrow": installed_version("pyarrow"),
@@ -44,13 +45,13 @@ def doctor() -> Diagnosis:
     memory = psutil.virtual_memory().total
     devices = [f"cpu: {len(os.sched_getaffinity(0))} cores, {memory / 2**30:.0f} GiB"]
     devices += [f"cuda:{n}: {g.name}, {g.total_memory / 2**30:.0f} GiB" for n, g in enumerate(gpus)]
-    if stack.lacks_only_a_driver and os.environ.get("RAY_ADDRESS"):
+    if installed.lacks_only_a_driver and os.environ.get("RAY_ADDRESS"):
         note = "Without an NVIDIA driver, this machine can only run jobs on the cluster's workers."
-        on_workers = replace(stack, has_nvidia_driver=True)
+        on_workers = replace(installed, has_nvidia_driver=True)
         return Diagnosis(versions, devices, on_workers.problems(use_gpu=False), [note])
     lost = "the Triton kernels" if gpus else "the fused CIN"
     note = f"Without a C compiler, training lacks {lost} and torch.compile. Install gcc and g++."
-    problems = stack.problems(use_gpu=bool(gpus)) or _import_problems()
+    problems = installed.problems(use_gpu=bool(gpus)) or _import_problems()
     return Diagnosis(versions, devices, problems, [] if c_compiler() else [note])
 
 

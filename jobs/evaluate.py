@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from crossfuse.pipeline.data.dataset import open_dataset
-from crossfuse.pipeline.data.scorecard import Scorecard
+from crossfuse.pipeline.data.features.roles import check_columns
+from crossfuse.pipeline.data.sources.dataset import open_dataset
+from crossfuse.pipeline.metrics.scorecard import Scorecard
+from crossfuse.pipeline.serve.batch_scoring import SliceScorer, slices_of
+from crossfuse.pipeline.serve.unseen import UnseenIds
 from crossfuse.pipeline.tracking.registry import open_model
 
 
@@ -19,8 +22,12 @@ def evaluate(model: str | Path, data: str | Path) -> EvaluateResult:
     dataset = open_dataset(data)
     with open_model(model) as predictor:
         target = predictor.target.for_scoring(dataset)
-        card = Scorecard(target)
-        for file, raw, outputs in predictor.stream(dataset, list(target.roles)):
-            with file.named_in_errors():
-                card.update(outputs, target.all_labels(raw), target.weights(raw))
+        check_columns(dataset, predictor.encoders.roles)
+        card, unseen = Scorecard(target.tasks), UnseenIds(predictor.encoders)
+        scorer = SliceScorer(predictor, list(target.roles))
+        for row_slice in slices_of(dataset):
+            with row_slice.file.named_in_errors():
+                for raw, outputs in scorer.scored(row_slice, unseen):
+                    card.update(outputs, target.all_labels(raw), target.weights(raw))
+        unseen.warn()
         return EvaluateResult(card.rows, card.metrics(predictor.network.threshold.tolist()))

@@ -8,16 +8,16 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from crossfuse.pipeline.data.dataset import Dataset, open_dataset
-from crossfuse.pipeline.data.sample import sample_rows
-from crossfuse.pipeline.data.schema import check_columns
+from crossfuse.pipeline.data.features.roles import check_columns
+from crossfuse.pipeline.data.sources.dataset import Dataset, open_dataset
+from crossfuse.pipeline.data.sources.sample import sample_rows
 from crossfuse.pipeline.errors import InputError, did_you_mean
 from crossfuse.pipeline.explain.effects import Pair, contributions, effects
-from crossfuse.pipeline.explain.game import Game
-from crossfuse.pipeline.explain.page import page
-from crossfuse.pipeline.files import atomic_output
-from crossfuse.pipeline.metrics import sigmoid
+from crossfuse.pipeline.explain.field_swaps import FieldSwaps
+from crossfuse.pipeline.metrics.mergeable import sigmoid
+from crossfuse.pipeline.reports.pages import explanation_page
 from crossfuse.pipeline.serve.predictor import Predictor
+from crossfuse.pipeline.storage.local_files import atomic_output
 from crossfuse.pipeline.tracking.registry import open_model
 
 MOST_ROWS, POOL_ROWS = 10_000, 50_000
@@ -25,7 +25,7 @@ MOST_ROWS, POOL_ROWS = 10_000, 50_000
 
 @dataclass(frozen=True)
 class ExplainedRow:
-    """`base` and the contributions add up to `logit`, which in a regression is the amount."""
+    """`base` and the contributions add up to `logit`, which in a regression is the prediction."""
 
     number: int
     values: dict[str, str]
@@ -78,9 +78,7 @@ def explain(
     if not 2 <= rows <= MOST_ROWS:
         raise InputError(f"--rows is from 2 to {MOST_ROWS:,}.")
     if dataset.rows < 2:
-        raise InputError(
-            f"{dataset.name} has one row. A row is explained against others: add some."
-        )
+        raise InputError(f"{dataset.name} has only one row. Add others to compare it with.")
     with (
         open_model(model) as predictor,
         atomic_output(path) as html,
@@ -94,25 +92,25 @@ def explain(
         file, raw = dataset.row(row, list(predictor.encoders.roles))
         with file.named_in_errors():
             encoded = pa.concat_batches([sample, predictor.encoders.encode(raw)])
-        game = Game(predictor, predictor.inputs(encoded), place)
-        is_amount = predictor.target.each[place].is_regression
+        swaps = FieldSwaps(predictor, predictor.look_up(encoded), place)
+        is_numeric = predictor.target.each[place].is_regression
         result = ExplainResult(
             str(model),
             label,
-            "amount" if is_amount else "logit",
+            "amount" if is_numeric else "logit",
             len(sample),
-            **vars(effects(game, len(sample))),
-            row=_explained(game, len(sample), row, raw, is_amount),
+            **vars(effects(swaps, len(sample))),
+            row=_explained(swaps, len(sample), row, raw, is_numeric),
             html=str(path),
             json=str(path.with_suffix(".json")),
         )
-        html.write_text(page(result), encoding="utf-8")
+        html.write_text(explanation_page(result), encoding="utf-8")
         figures.write_text(json.dumps(asdict(result), indent=1), encoding="utf-8")
     return result
 
 
 def _sample(predictor: Predictor, dataset: Dataset, rows: int) -> pa.RecordBatch:
-    """Encoded, since the files may store a column in different types."""
+    """A random sample, encoded, since the files may store a column in different types."""
     encoders, pieces = predictor.encoders, []
     pool = list(sample_rows(dataset, list(encoders.roles), POOL_ROWS))
     total, start = sum(len(raw) for _, raw in pool), 0
@@ -126,16 +124,16 @@ def _sample(predictor: Predictor, dataset: Dataset, rows: int) -> pa.RecordBatch
 
 
 def _explained(
-    game: Game, rows: int, number: int, raw: pa.RecordBatch, is_amount: bool
+    swaps: FieldSwaps, rows: int, number: int, raw: pa.RecordBatch, is_numeric: bool
 ) -> ExplainedRow:
-    """In the game, the row stands after the sample's `rows`."""
-    base, values, logit = contributions(game, rows, rows)
-    shares = zip(game.players, values.tolist(), strict=True)
+    """Explains the row that comes after the sample's `rows` in `swaps`."""
+    base, values, logit = contributions(swaps, rows, rows)
+    shares = zip(swaps.fields, values.tolist(), strict=True)
     return ExplainedRow(
         number,
         {name: "null" if v is None else str(v) for name, v in raw.to_pylist()[0].items()},
         base,
         dict(sorted(shares, key=lambda share: -abs(share[1]))),
         logit,
-        logit if is_amount else float(sigmoid(np.array(logit))),
+        logit if is_numeric else float(sigmoid(np.array(logit))),
     )

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from crossfuse.jobs.evaluate import evaluate
 from crossfuse.pipeline.errors import InputError
-from crossfuse.pipeline.export.feed import specification
 from crossfuse.pipeline.export.int8 import write_int8_tables
 from crossfuse.pipeline.export.onnx_graph import write_onnx
-from crossfuse.pipeline.outputs import kind_of, publish, workshop
+from crossfuse.pipeline.export.onnx_inputs import specification
 from crossfuse.pipeline.serve.blocks import TABLE_FILES
 from crossfuse.pipeline.serve.predictor import Predictor
-from crossfuse.pipeline.storage import Folder, absolute
+from crossfuse.pipeline.storage.locations import Folder, absolute
+from crossfuse.pipeline.storage.outputs import kind_of, publish, scratch_folder
 from crossfuse.pipeline.tracking.packaging import DATA_FOLDER, packaging
 from crossfuse.pipeline.tracking.registry import open_model
 
@@ -51,7 +51,7 @@ def export(
             raise InputError(f"{output} exists, and is not an export. Choose another.")
         if not force:
             raise InputError(f"{output} exists. Choose another, or add --force to replace it.")
-    with open_model(model) as source, workshop(str(output)) as made:
+    with open_model(model) as source, scratch_folder(str(output)) as made:
         _copy(source, made, int8)
         exported, changes = Predictor(made / DATA_FOLDER), None
         if data is not None:
@@ -63,7 +63,7 @@ def export(
             }
         if onnx:
             write_onnx(exported, made / ONNX_FILE)
-            _write_json(made / SPECIFICATION_FILE, specification(exported.blueprint, DATA_FOLDER))
+            _write_json(made / SPECIFICATION_FILE, specification(exported.spec, DATA_FOLDER))
         sizes = [sum(table.bytes for table in each.tables) for each in (exported, source)]
         _write_json(made / EXPORT_FILE, {"format": 1, "model": str(model), "changes": changes})
         publish(made, str(output))
@@ -72,19 +72,17 @@ def export(
 
 
 def _copy(source: Predictor, into: Path, int8: bool) -> None:
-    """A registered model keeps the code that it carries, which may be a user's own."""
+    """Copies a model with its MLflow files. A registered one keeps the code that it carries."""
     root = source.path.absolute().parent.parent
     if (root / "MLmodel").is_file() and root / DATA_FOLDER == source.path.absolute():
         for name in ("MLmodel", "conda.yaml", "python_env.yaml", "requirements.txt"):
             shutil.copyfile(root / name, into / name)
         shutil.copytree(root / "code", into / "code", ignore=shutil.ignore_patterns("__pycache__"))
     else:
-        with packaging(
-            [*source.encoders.roles], source.blueprint.options.type, source.target
-        ) as files:
+        with packaging([*source.encoders.roles], source.spec.options.type, source.target) as files:
             for name, read in files.items():
                 Folder(str(into)).write(name, read())
-    skipped = shutil.ignore_patterns(*[f"{TABLE_FILES}*"] * int8)
+    skipped = shutil.ignore_patterns(f"{TABLE_FILES}*") if int8 else None
     shutil.copytree(source.path, into / DATA_FOLDER, ignore=skipped, dirs_exist_ok=True)
     if int8:
         write_int8_tables(source, into / DATA_FOLDER)

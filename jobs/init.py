@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from crossfuse.jobs.preset import Preset, combined, day_splits
-from crossfuse.pipeline.config import Task
-from crossfuse.pipeline.data.column_profile import ColumnProfile
-from crossfuse.pipeline.data.dataset import open_dataset, refuse_as_output
-from crossfuse.pipeline.data.holdout import choose_holdout
-from crossfuse.pipeline.data.profile import profile_columns
-from crossfuse.pipeline.data.split import count_split
-from crossfuse.pipeline.data.target import Target, find_target
+from crossfuse.jobs.presets.preset import Preset, combined, day_splits
+from crossfuse.pipeline.data.features.target import Target, find_target
+from crossfuse.pipeline.data.loader.holdout import choose_holdout
+from crossfuse.pipeline.data.loader.split import count_split
+from crossfuse.pipeline.data.profile.column_profile import ColumnProfile
+from crossfuse.pipeline.data.profile.columns import profile_columns
+from crossfuse.pipeline.data.sources.dataset import open_dataset, refuse_as_output
 from crossfuse.pipeline.errors import InputError
-from crossfuse.pipeline.files import atomic_output
-from crossfuse.pipeline.storage import absolute
+from crossfuse.pipeline.metrics.catalog import Task
+from crossfuse.pipeline.storage.local_files import atomic_output
+from crossfuse.pipeline.storage.locations import absolute
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,7 @@ def init(
         raise InputError(f"Name a column with {'--text' if labels else '--label'}.")
     for column in labels:
         if column in (weight, time) or labels.count(column) > 1:
-            raise InputError(
-                f"The label {column!r} can't also be the weight, the time or another label."
-            )
+            raise InputError(f"The label {column!r} is also the weight, the time or a label.")
     if preset.splits_by_day and time:
         raise InputError("The preset `days` makes the split, so --time has no effect. Remove it.")
     tasks: list[Task | None] = [task] if isinstance(task, str) else [*(task or ())]
@@ -76,7 +74,7 @@ def init(
     others = [find_target(dataset, c, task=t) for c, t in zip(labels[1:], tasks[1:], strict=True)]
     target = find_target(dataset, labels[0], positive, weight, tasks[0], others)
     if weight is not None or any(each.is_regression for each in target.each):
-        # Reading them refuses the weights and amounts that training would.
+        # Reading them refuses the weights and numeric labels that training would.
         count_split(dataset, target)
     if time is not None:
         choose_holdout(dataset, 0.1, time)
@@ -138,9 +136,7 @@ def _config_text(
     location: str, data: list[str], profiles: list[ColumnProfile], preset: Preset
 ) -> str:
     def keys(section: Mapping[str, Any]) -> list[str]:
-        return [
-            f"  {key}: {v if isinstance(v, str) else json.dumps(v)}" for key, v in section.items()
-        ]
+        return [f"  {k}: {v if isinstance(v, str) else json.dumps(v)}" for k, v in section.items()]
 
     usual_model = [
         "  type: dcn  # or drim, deepfm, lr and more; `crossfuse compare` tries several",

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from crossfuse.jobs.remote import OUTPUT_PREFIX
-from crossfuse.jobs.summaries import ACCEPTED, EXIT_STATUSES
-from crossfuse.pipeline.credentials import redacted
+from crossfuse.pipeline.cluster.submitted_job import ACCEPTED, OUTPUT_PREFIX
 from crossfuse.pipeline.errors import InputError, OutageError, RunError
+from crossfuse.pipeline.storage.credentials import redacted
+from crossfuse.pipeline.tracking.nights import EXIT_STATUSES
 from crossfuse.pipeline.tracking.store import RUN_ANNOUNCEMENT
 
 if TYPE_CHECKING:

@@ -7,11 +7,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from crossfuse.pipeline.export.feed import feed
+from crossfuse.pipeline.export.onnx_inputs import onnx_inputs
 from crossfuse.pipeline.serve.frames import columns_of, shaped_like
 from crossfuse.pipeline.tracking.registry import open_model
 
-Rows = TypeVar("Rows")
+Frame = TypeVar("Frame")
 
 
 class Model:
@@ -31,20 +31,20 @@ class Model:
         """The raw columns that it reads."""
         return [*self._predictor.encoders.roles]
 
-    def predict(self, rows: Rows) -> Rows:
+    def predict(self, rows: Frame) -> Frame:
         """Gives `score`, and `decision` for classes, in the kind of table that it was given.
 
         That is a pandas or Polars DataFrame, an Arrow table, a list of dicts or a dict of lists.
         """
         predictor = self._predictor
         outputs = predictor.outputs(columns_of(rows, predictor.encoders.roles))
-        answers: Rows = shaped_like(rows, predictor.answers(outputs))
+        answers: Frame = shaped_like(rows, predictor.answers(outputs))
         return answers
 
     def encode(self, rows: object) -> dict[str, np.ndarray]:
         """The inputs of this model's ONNX graph, by name."""
         encoders = self._predictor.encoders
-        return feed(encoders.encode(columns_of(rows, encoders.roles)))
+        return onnx_inputs(encoders.encode(columns_of(rows, encoders.roles)))
 
 
 def load(model: str | Path) -> Model:

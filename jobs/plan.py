@@ -5,22 +5,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from crossfuse.pipeline.config import Config
-from crossfuse.pipeline.config_file import load_config
-from crossfuse.pipeline.data.encoders import RESERVED_ROWS
-from crossfuse.pipeline.data.fields import model_fields
+from crossfuse.pipeline.config.file import load_config
+from crossfuse.pipeline.config.schema import Config
+from crossfuse.pipeline.data.features.encoders import RESERVED_ROWS
 from crossfuse.pipeline.errors import InputError, RunError
-from crossfuse.pipeline.stack import installed_stack
-from crossfuse.pipeline.train.machine import Hardware, local_hardware
-from crossfuse.pipeline.train.prepare import check_data
-from crossfuse.pipeline.train.scaling import USUAL_BATCH, gpu_batch_size
-from crossfuse.pipeline.train.tables import (
+from crossfuse.pipeline.system.hardware import Hardware, local_hardware
+from crossfuse.pipeline.system.versions import installed_versions
+from crossfuse.pipeline.tables.description import (
     Placement,
     Table,
     check_device_options,
     describe_tables,
     fitted_rows,
 )
+from crossfuse.pipeline.train.prepare import check_data
+from crossfuse.pipeline.train.scaling import USUAL_BATCH, gpu_batch_size
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ def _stated_rows(config: Config) -> dict[str, int]:
     if config.features is None:
         raise InputError("With --no-data, the config must list its features.")
     rows = {}
-    for column, feature in model_fields(config)[0].items():
+    for column, feature in config.input_fields()[0].items():
         if feature.encoding == "exact":
             raise InputError(f"Only the data can size the table of {column!r}. Drop --no-data.")
         if feature.encoding in ("vocabulary", "hash", "bins"):
@@ -106,8 +105,8 @@ def _plan_on_real_workers(config: Config, tables: list[Table], *sizes: int) -> P
     import ray
     import torch
 
-    from crossfuse.pipeline.train.capacity import live_nodes, wanted_workers, wants_gpu
-    from crossfuse.pipeline.train.cluster import check_local_machine, has_cluster, ray_session
+    from crossfuse.pipeline.cluster.capacity import live_nodes, wanted_workers, wants_gpu
+    from crossfuse.pipeline.cluster.session import check_local_machine, has_cluster, ray_session
 
     if not has_cluster():
         check_local_machine(config)
@@ -140,9 +139,9 @@ def _plan_on(
     hardware: Hardware, config: Config, tables: list[Table], batch_size: int, data_rows: int
 ) -> PlanResult:
     check_device_options(config, hardware.device == "cuda")
-    if problems := installed_stack().problems(use_gpu=False):
+    if problems := installed_versions().problems(use_gpu=False):
         raise RunError(problems[0])
-    from crossfuse.pipeline.train.sharding import placements, plan_tables
+    from crossfuse.pipeline.tables.sharding import placements, plan_tables
 
     if hardware.device == "cuda" and not config.train.batch_size:
         batch_size = max(batch_size, gpu_batch_size(data_rows, hardware.workers))

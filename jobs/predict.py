@@ -13,17 +13,22 @@ import pyarrow as pa
 
 from crossfuse.pipeline.convert.any_data import converted, is_parquet
 from crossfuse.pipeline.convert.parts import Parts
-from crossfuse.pipeline.convert.spelling import Spelling
-from crossfuse.pipeline.data.dataset import Dataset, find_files, open_dataset, refuse_as_output
-from crossfuse.pipeline.data.schema import check_columns
+from crossfuse.pipeline.convert.text_format import TextFormat
+from crossfuse.pipeline.data.features.roles import check_columns
+from crossfuse.pipeline.data.sources.dataset import (
+    Dataset,
+    find_files,
+    open_dataset,
+    refuse_as_output,
+)
 from crossfuse.pipeline.errors import InputError
-from crossfuse.pipeline.files import in_ray_job
-from crossfuse.pipeline.meter import meter
-from crossfuse.pipeline.outputs import kind_of, publish, workshop
-from crossfuse.pipeline.serve.pieces import PieceScorer, output_schema, pieces_of
+from crossfuse.pipeline.reports.meter import meter
+from crossfuse.pipeline.serve.batch_scoring import SliceScorer, output_schema, slices_of
 from crossfuse.pipeline.serve.predictor import Predictor
 from crossfuse.pipeline.serve.unseen import UnseenIds
-from crossfuse.pipeline.storage import absolute, is_remote
+from crossfuse.pipeline.storage.local_files import in_ray_job
+from crossfuse.pipeline.storage.locations import absolute, is_remote
+from crossfuse.pipeline.storage.outputs import kind_of, publish, scratch_folder
 from crossfuse.pipeline.tracking.registry import open_model, pinned
 from crossfuse.pipeline.tracking.store import is_embedded
 
@@ -60,30 +65,31 @@ def predict(
     Large inputs are spread over a Ray cluster if there is one, and `workers` makes that certain.
     The other options are `convert`'s, for data that is not Parquet.
     """
-    spelling = Spelling(encoding, delimiter, quotes, header_line, columns, decimal, date_format)
+    text_format = TextFormat(
+        encoding, delimiter, quotes, header_line, columns, decimal, date_format
+    )
     paths, keep = find_files(data), [*dict.fromkeys([keep] if isinstance(keep, str) else keep)]
     is_text = not is_parquet(paths[0])
     refuse_as_output(paths, output)
-    _check_options(str(output), workers, is_text or spelling == Spelling())
+    _check_options(str(output), workers, is_text or text_format == TextFormat())
     with ExitStack() as stack:
         dataset = None if is_text else open_dataset(data)
         predictor = stack.enter_context(open_model(model := pinned(str(model))))
-        made, roles = stack.enter_context(workshop(str(output))), predictor.encoders.roles
+        made, roles = stack.enter_context(scratch_folder(str(output))), predictor.encoders.roles
         if dataset is None:
             dataset = stack.enter_context(
-                converted(str(data), paths, spelling, predictor.blueprint, made.parent, keep)
+                converted(str(data), paths, text_format, predictor.spec, made.parent, keep)
             )
         check_columns(dataset, roles)
         schema = output_schema(predictor, dataset, keep)
         if workers or _is_worth_spreading(model, dataset):
             scored = _spread(stack, model, predictor, dataset, schema, keep, workers)
         else:
-            scored = map(PieceScorer(predictor, schema, keep).score, pieces_of(dataset))
-        parts, unseen, done = (
-            Parts(made, schema, is_one_file=True),
-            UnseenIds(predictor.encoders),
-            0,
-        )
+            scorer = SliceScorer(predictor, keep)
+            scored = (scorer.output_rows(row_slice, schema) for row_slice in slices_of(dataset))
+        parts = Parts(made, schema, is_one_file=True)
+        unseen = UnseenIds(predictor.encoders)
+        done = 0
         with meter("Scoring", dataset.rows) as reach:
             for rows, counts in scored:
                 parts.write("", rows)
@@ -103,9 +109,7 @@ def _check_options(output: str, workers: int | None, suits_the_data: bool) -> No
     if kind_of(output) == "file" and not is_parquet(absolute(output)):
         raise InputError(f"{output} exists, and is not Parquet. Choose another.")
     if in_ray_job() and not (is_remote(output) or Path(output).is_absolute()):
-        raise InputError(
-            f"{output} would be lost with the job's folder. Write to S3 or a shared disk."
-        )
+        raise InputError(f"{output} would be deleted with the job. Write to S3 or a shared disk.")
     if workers is not None and workers < 1:
         raise InputError("--workers must be at least 1.")
     if not suits_the_data:
@@ -113,7 +117,7 @@ def _check_options(output: str, workers: int | None, suits_the_data: bool) -> No
 
 
 def _is_worth_spreading(model: str, dataset: Dataset) -> bool:
-    """Only if nothing that the workers need is on this machine's own disk."""
+    """Whether to use the cluster: the data is large, and it and the model are on shared storage."""
     has_cluster = os.environ.get("RAY_ADDRESS") or (
         "ray" in sys.modules and sys.modules["ray"].is_initialized()
     )
@@ -135,8 +139,8 @@ def _spread(
     keep: Sequence[str],
     workers: int | None,
 ) -> Iterator[tuple[pa.Table, np.ndarray]]:
-    from crossfuse.jobs.predict_workers import scored_on_ray
-    from crossfuse.pipeline.train.cluster import ray_session
+    from crossfuse.pipeline.cluster.scoring import scored_on_ray
+    from crossfuse.pipeline.cluster.session import ray_session
 
     stack.enter_context(ray_session(workers))
     if is_embedded() and not is_remote(model):

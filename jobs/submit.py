@@ -15,13 +15,12 @@ import yaml
 import crossfuse
 from crossfuse.jobs.arguments import split_overrides
 from crossfuse.jobs.job import JobResult, connect, follow, ray_errors
-from crossfuse.jobs.remote import seal
-from crossfuse.jobs.summaries import ACCEPTED
-from crossfuse.pipeline.credentials import SERVICES, values_of
+from crossfuse.pipeline.cluster.submitted_job import ACCEPTED, encrypt_variables
 from crossfuse.pipeline.errors import InputError, did_you_mean
+from crossfuse.pipeline.storage.credentials import SERVICES, values_of
 
 COMMANDS = ("train", "nightly", "compare", "tune", "plan", "evaluate", "predict", "doctor")
-_FLAGS = ("--json", "--no-data", "--full", "--profile", "--restart", "--help")
+_FLAGS = ("--json", "--no-data", "--full", "--profile", "--restart", "--debug", "--help")
 # Ray would otherwise kill a stopped job after 3 seconds, before it has marked its run.
 STOP_SECONDS = 60
 
@@ -46,9 +45,7 @@ def submit(
         raise InputError(f"After `--`, give a command: {', '.join(COMMANDS)}.{hint}")
     for name in env:
         if name not in os.environ:
-            problem = (
-                "takes a name, with the value in the environment" if "=" in name else "is unset"
-            )
+            problem = "takes a name, not a value" if "=" in name else "is unset"
             raise InputError(f"--env {name.partition('=')[0]} {problem}.")
     standard = values_of(chain(*SERVICES) if credentials else [])
     chosen = {name: os.environ[name] for name in env}
@@ -63,7 +60,7 @@ def submit(
     with tempfile.TemporaryDirectory() as folder:
         command, code = _with_config_in(Path(folder), list(arguments))
         client = connect(address)
-        variables = seal(Path(folder), standard, chosen)
+        variables = encrypt_variables(Path(folder), standard, chosen)
         with ray_errors():
             client.submit_job(
                 submission_id=job_id,
@@ -99,7 +96,7 @@ def _with_config_in(folder: Path, arguments: list[str]) -> tuple[list[str], list
     if command in ("evaluate", "predict", "doctor") or config is None:
         return arguments, [str(Path(crossfuse.__file__).parent)]
     from crossfuse.models.catalog import code_to_ship
-    from crossfuse.pipeline.config_file import load_config, overridden_tree
+    from crossfuse.pipeline.config.file import load_config, overridden_tree
 
     is_study = command in ("compare", "tune")
     settings = load_config(config, overrides, drops_foreign_keys=command == "compare")

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from crossfuse.jobs.training_run import TrainResult, carry_out
-from crossfuse.pipeline.config import Config
-from crossfuse.pipeline.config_file import load_config, parse_config
+from crossfuse.pipeline.config.file import load_config, parse_config
+from crossfuse.pipeline.config.schema import Config
+from crossfuse.pipeline.driver import TrainResult, run_to_registry
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.tracking.run import folder_of_run
 from crossfuse.pipeline.tracking.store import is_embedded
-from crossfuse.pipeline.train.prepare import check_data
-from crossfuse.pipeline.train.record import StoredRun
+from crossfuse.pipeline.train.run_record import StoredRun
 
 
 def train(
@@ -22,19 +21,7 @@ def train(
     folder; the config may then be left out.
     """
     stored = _open_run(resume) if resume else None
-    settings = _read_config(config, overrides, stored)
-    data = None
-    if stored is None or stored.record.outcome is None:
-        data = check_data(settings)
-        # Imported late, so that bad input is refused without waiting for Ray to load.
-        from crossfuse.pipeline.train.cluster import check_local_machine
-
-        check_local_machine(data.config)
-        if stored is None:
-            stored = StoredRun.create(data, uses_mlflow_server=not is_embedded())
-        stored.check_same_model(data.config)
-        stored.adopt(data)
-    return carry_out(stored, data, settings.tracking.wait_seconds, is_new=resume is None)
+    return run_to_registry(_read_config(config, overrides, stored), stored)
 
 
 def _open_run(resume: str) -> StoredRun:

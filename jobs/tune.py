@@ -10,14 +10,14 @@ from pathlib import Path
 
 import yaml
 
-from crossfuse.pipeline.config import Config
-from crossfuse.pipeline.config_file import load_config
+from crossfuse.pipeline.config.file import load_config
+from crossfuse.pipeline.config.schema import Config
 from crossfuse.pipeline.errors import InputError, RunError
-from crossfuse.pipeline.files import atomic_output
-from crossfuse.pipeline.metrics import as_loss
+from crossfuse.pipeline.metrics.catalog import as_loss
+from crossfuse.pipeline.storage.local_files import atomic_output
 from crossfuse.pipeline.studies.settings import (
     MOST_RUNS,
-    Setting,
+    Combination,
     default_space,
     draws,
     parse_sweeps,
@@ -66,17 +66,14 @@ def tune(
     one, from the model's own space less the overridden keys. None starts after `minutes`.
     """
     if not 1 <= trials <= MOST_RUNS or any(n is not None and n <= 0 for n in (minutes, parallel)):
-        raise InputError(
-            f"--trials is from 1 to {MOST_RUNS:,}. --minutes and --parallel are above 0."
-        )
+        raise InputError(f"--trials is 1 to {MOST_RUNS:,}. --minutes and --parallel are above 0.")
     base = load_config(config, overrides)
+    base.warn_of_ignored_keys()
     path = Path(output or Path(config).with_name(f"{Path(config).stem}-tuned.yaml"))
     if path.is_file():
         header, _, body = path.read_bytes().partition(b"\n")
         if header != _header(body):
-            raise InputError(
-                f"{path} exists, and is not as `tune` wrote it. Choose another with -o."
-            )
+            raise InputError(f"{path} exists, and is not as `tune` wrote it. Choose another -o.")
     settings = _settings(config, overrides, base, sweep, trials)
     with atomic_output(path) as scratch:
         # The test rows are never read.
@@ -85,7 +82,7 @@ def tune(
             study.trial(
                 f"trial {number}",
                 load_config(config, [*overrides, *setting.overrides, "data.test=null"]),
-                is_spared=number == 0,
+                runs_to_end=number == 0,
             )
             for number, setting in enumerate(settings)
         ]
@@ -95,7 +92,7 @@ def tune(
             run_trials(study, planned, parallel, minutes)
             tried, metric = _tried(settings, planned), f"valid_{study.data.monitor}"
             best = _best(tried, study.data.monitor)
-            chosen = load_config(config, [*overrides, *Setting(best.settings).overrides])
+            chosen = load_config(config, [*overrides, *Combination(best.settings).overrides])
             tree = chosen.model_dump(mode="json", exclude_unset=True)
             text = yaml.safe_dump(
                 tree, sort_keys=False, allow_unicode=True, default_flow_style=None
@@ -109,16 +106,16 @@ def tune(
 
 
 def _header(body: bytes) -> bytes:
-    """The checksum shows whether someone has edited the file."""
+    """The tuned config's first line. Its checksum shows whether someone has edited the file."""
     return f"# Written by `crossfuse tune` ({zlib.crc32(body):08x})".encode()
 
 
 def _settings(
     path: str | Path, overrides: Sequence[str], base: Config, sweep: Sequence[str], count: int
-) -> list[Setting]:
+) -> list[Combination]:
     held = {override.partition("=")[0] for override in overrides}
     own = {key: values for key, values in default_space(base).items() if key not in held}
-    space, settings = parse_sweeps(sweep) or own, {"": Setting({})}
+    space, settings = parse_sweeps(sweep) or own, {"": Combination({})}
     if "data.train" in space:
         raise InputError("data.train can't be tuned. `crossfuse compare` can sweep it.")
     # A small space runs out of different draws.
@@ -136,22 +133,22 @@ def _settings(
     return list(settings.values())
 
 
-def _tried(settings: Sequence[Setting], trials: Sequence[Trial]) -> list[Tried]:
+def _tried(settings: Sequence[Combination], trials: Sequence[Trial]) -> list[Tried]:
     return [
         Tried(
             setting.values,
-            ending.status,
-            ending.metrics.get(f"valid_{trial.data.monitor}"),
-            ending.reason,
-            ending.run_id,
+            result.status,
+            result.metrics.get(f"valid_{trial.data.monitor}"),
+            result.reason,
+            result.run_id,
         )
         for setting, trial in zip(settings, trials, strict=True)
-        if (ending := trial.ending)
+        if (result := trial.result)
     ]
 
 
 def _best(tried: Sequence[Tried], monitor: str) -> Tried:
-    """A tie goes to the first, which is the config as it stands."""
+    """The best finished trial. A tie goes to the first, which is the unchanged config."""
     finished = [trial for trial in tried if trial.status == "finished"]
     if not finished:
         raise RunError(f"No trial finished. {tried[0].reason}")

@@ -10,12 +10,8 @@ from contextlib import suppress
 import psutil
 
 from crossfuse.pipeline.errors import InputError, RunError
-from crossfuse.pipeline.files import home
-from crossfuse.pipeline.tracking.store import (
-    keep_mlflow_local,
-    require_embedded_store,
-    tracking_uri,
-)
+from crossfuse.pipeline.storage.local_files import home
+from crossfuse.pipeline.tracking import store
 
 HOST = "127.0.0.1"
 
@@ -24,21 +20,19 @@ log = logging.getLogger(__name__)
 
 def ui(port: int = 5000) -> None:
     """Serves the MLflow UI to this machine only, until it is interrupted."""
-    uri = tracking_uri()
+    uri = store.tracking_uri()
     if uri.startswith(("http://", "https://")):
         log.warning("MLFLOW_TRACKING_URI names a server that has its own UI. Open that address.")
         return
-    require_embedded_store("There is nothing to show")
+    store.require_embedded_store("There is nothing to show")
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             probe.bind((HOST, port))
         except (OSError, OverflowError) as error:
-            raise InputError(
-                f"Port {port} can't be used ({error}). Choose another --port."
-            ) from None
+            raise InputError(f"Port {port} can't be used ({error}). Try another --port.") from None
 
-    keep_mlflow_local()
+    store.keep_mlflow_local()
     command = [sys.executable, "-m", "mlflow", "server", "--host", HOST, "--port", str(port)]
     command += ["--workers", "1", "--uvicorn-opts", "--log-level warning"]
     command += ["--artifacts-destination", (home() / "artifacts").as_uri()]

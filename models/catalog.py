@@ -53,9 +53,9 @@ def own_package(model_type: str) -> str | None:
 
 def own_options(model_type: str) -> type[ModelOptions]:
     module, _, name = model_type.partition(":")
-    is_bundled = Path(__file__).with_name(BUNDLED).is_dir()
+    prefix = f"{__package__}.{BUNDLED}." if Path(__file__).with_name(BUNDLED).is_dir() else ""
     try:
-        found = getattr(import_module(f"{__package__}.{BUNDLED}." * is_bundled + module), name)
+        found = getattr(import_module(prefix + module), name)
     except (ImportError, AttributeError) as error:
         raise ValueError(
             f"{model_type} can't be imported ({error}). Install it, or put it on PYTHONPATH"

@@ -40,9 +40,7 @@ class DCN(Towers):
         # The fields arrive padded to the widest.
         widest, used = max(shape.widths, default=0), None
         if len(set(shape.widths)) > 1:
-            runs = [
-                field * widest + torch.arange(width) for field, width in enumerate(shape.widths)
-            ]
+            runs = [n * widest + torch.arange(width) for n, width in enumerate(shape.widths)]
             used = torch.cat(runs)
         self.register_buffer("used", used, persistent=False)
         self.cross = CrossTower(stacked_width(shape), options.cross_layers)

@@ -44,11 +44,9 @@ class FieldAxes:
             widths = (options.lookup_width(0, shape),) * lookups
             return empty_network(replace(shape, widths=widths), options).state_dict()
 
-        self._base, self._with_lookup, self._with_number = (
-            weights(2, 2),
-            weights(3, 2),
-            weights(2, 3),
-        )
+        self._base = weights(2, 2)
+        self._with_lookup = weights(3, 2)
+        self._with_number = weights(2, 3)
 
     def carry(self, name: str, old: Tensor, fresh: Tensor, mute_numbers: bool = False) -> Tensor:
         """`old`, with the dropped fields' places cut out and the new ones' taken from `fresh`.

@@ -17,7 +17,7 @@ MOST_GRID_VALUES = 512
 
 @torch.no_grad()
 def freeze(module: nn.Module) -> nn.Module:
-    """It changes `module`, which must be in evaluation mode and can't be trained afterwards."""
+    """Rewrites `module` in place. It must be in evaluation mode, and can't train afterwards."""
     for name, child in module.named_children():
         setattr(module, name, freeze(child))
     if isinstance(module, CIN):

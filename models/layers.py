@@ -90,7 +90,7 @@ class Dropout(nn.Dropout):
 
 
 def joined(first: Tensor, second: Tensor) -> Tensor:
-    """Side by side along dimension 1. Often `second` is empty, and then nothing is copied."""
+    """Concatenates along dimension 1, without a copy if `second` is empty."""
     return torch.cat([first, second], dim=1) if second.shape[1] else first
 
 

@@ -1,4 +1,4 @@
-"""Logistic regression, or linear regression for an amount."""
+"""Logistic regression, or linear regression for a numeric label."""
 
 from dataclasses import dataclass
 

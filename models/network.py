@@ -1,9 +1,11 @@
-"""Everything between the tables and the outputs."""
+"""Everything between the tables and the outputs: the inputs, the towers and the linear term."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from crossfuse.models.options import ModelOptions, RowShape
 
@@ -21,10 +23,74 @@ class Inputs(NamedTuple):
     tokens: Tensor  # [B, sequences, L, D], with zeros after each one's end
 
 
+class ColumnSpan(NamedTuple):
+    """Some of the columns of a bag's table."""
+
+    field: int
+    first_column: int
+    width: int
+
+
+class InputBuilder:
+    """Makes the network's `Inputs` from looked-up rows, in training, scoring and ONNX alike.
+
+    `widths` has each bag's embedding width, and `linear` the linear term's. `spans` says what the
+    pooled columns are, in the order in which the lookup puts them side by side.
+    """
+
+    def __init__(
+        self, widths: Sequence[int], linear: int, spans: Sequence[ColumnSpan], device: torch.device
+    ) -> None:
+        widest = max(widths, default=0)
+        self._bags, self._width = len(widths), widest + linear
+        stored = [(span.field, span.first_column + n) for span in spans for n in range(span.width)]
+        # Indices that put the columns in field order, and pad narrow fields with a zero column.
+        self._columns = None
+        if stored != sorted(stored) or any(width < widest for width in widths):
+            places, zero = {column: place for place, column in enumerate(stored)}, len(stored)
+            columns = []
+            for field, width in enumerate(widths):
+                own = [places[field, n] for n in range(width + linear)]
+                columns += own[:width] + [zero] * (widest - width) + own[width:]
+            self._columns = torch.tensor(columns, device=device)
+
+    def __call__(
+        self, pooled: Tensor | None, lengths: Tensor, numbers: Tensor, tokens: Tensor | None = None
+    ) -> Inputs:
+        """`pooled` is [B, columns]. It is None without bags, as `tokens` is without sequences."""
+        rows = numbers.shape[0]
+        if pooled is None:
+            sums = numbers.new_zeros(rows, 0, self._width)
+        else:
+            if self._columns is not None:
+                pooled = F.pad(pooled, (0, 1)).index_select(1, self._columns)
+            sums = pooled.unflatten(1, (self._bags, -1))
+            sums = sums[..., : self._width] if sums.shape[2] > self._width else sums
+        return Inputs(
+            sums, lengths, numbers, numbers.new_empty(rows, 0, 0, 0) if tokens is None else tokens
+        )
+
+
+def summed_rows(values: Tensor, lengths: Tensor) -> Tensor:
+    """From a row for each id [N, D] to each bag's sum [bags, D]."""
+    bags = torch.repeat_interleave(lengths.long(), output_size=len(values))
+    return values.new_zeros(len(lengths), values.shape[1]).index_add_(0, bags, values)
+
+
+def padded_tokens(values: Tensor, lengths: Tensor, longest: int) -> Tensor:
+    """From a row for each token [N, D], field by field, to [rows, fields, longest, D]."""
+    counts, owners = lengths.flatten().long(), torch.arange(lengths.numel(), device=lengths.device)
+    shifts = owners * longest - (counts.cumsum(0) - counts)
+    places = shifts.repeat_interleave(counts, output_size=len(values))
+    places += torch.arange(len(values), device=values.device)
+    padded = values.new_zeros(len(counts) * longest, values.shape[1]).index_copy(0, places, values)
+    return padded.view(*lengths.shape, longest, values.shape[1]).transpose(0, 1)
+
+
 class Network(nn.Module):
     """For each label, a model's towers plus the linear term. It gives [B, labels].
 
-    An output is a logit or, in a regression, the amount itself.
+    An output is a logit or, in a regression, the prediction itself.
     """
 
     prior: Tensor
@@ -39,10 +105,10 @@ class Network(nn.Module):
         super().__init__()
         self.shape = shape
         self.towers = nn.ModuleList(options.build(shape) for _ in range(shape.labels))
-        self.linear_columns = shape.labels * options.has_linear
+        self.linear_columns = shape.labels if options.has_linear else 0
         self.number_weights = nn.Parameter(torch.zeros(2 * shape.numbers, self.linear_columns))
         # The training rows' log odds: at a 0.1% click rate a bias would take thousands of steps.
-        # For an amount, its mean and its standard deviation.
+        # For a numeric label, its mean and its standard deviation.
         self.register_buffer("prior", torch.zeros(shape.labels))
         self.register_buffer("scale", torch.ones(shape.labels))
         # The logit from which a row counts as positive.
@@ -54,7 +120,7 @@ class Network(nn.Module):
         self.register_buffer("gains", torch.tensor(gains), persistent=False)
 
     def trainable(self) -> dict[str, nn.Parameter]:
-        """By name, in the order in which an optimizer's stored state numbers them."""
+        """The parameters by name, in the order that an optimizer's stored state follows."""
         return {name: values for name, values in self.named_parameters() if values.numel()}
 
     def forward(self, inputs: Inputs) -> Tensor:
@@ -65,7 +131,7 @@ class Network(nn.Module):
         return self.prior + self.scale * (torch.stack(outputs, 1) + linear)
 
     def divided(self, inputs: Inputs) -> tuple[tuple[Tensor, ...], Tensor]:
-        """What the towers are called with, and the linear term."""
+        """Splits the inputs into the towers' arguments, and the linear term's output."""
         shape, (sums, lengths, numbers, tokens) = self.shape, inputs
         embeddings, weights = sums.split(
             [sums.shape[2] - self.linear_columns, self.linear_columns], 2

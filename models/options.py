@@ -1,13 +1,25 @@
 """What every model is told: the shape of a row, and the `model` section of the config."""
 
 from dataclasses import asdict, dataclass, fields
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from torch import nn
 
 Norm = Literal["layer", "batch", "none"]
 # No normalisation rescales such a model's embeddings, so the usual penalty would hold them at zero.
 WITHOUT_MLP = {"table_learning_rate": 0.05, "table_l2": 0.01}
+
+
+# The part of the network's input that a field arrives in. Fields come in this order.
+Group = Literal["lookups", "crosses", "sequences", "numbers"]
+
+
+class Field(NamedTuple):
+    """`source` is its raw column, which may give several fields. A cross is its own source."""
+
+    name: str
+    group: Group
+    source: str
 
 
 @dataclass(frozen=True)
@@ -25,6 +37,11 @@ class RowShape:
     texts: tuple[int, ...] = ()
     widths: tuple[int, ...] = ()
     labels: int = 1
+    named: tuple[Field, ...] = ()
+
+    def names(self, group: Group) -> list[str]:
+        """A group's fields, in the order in which its tensor has them."""
+        return [field.name for field in self.named if field.group == group]
 
     @property
     def fields(self) -> int:
@@ -53,9 +70,7 @@ class ModelOptions:
             if field.type is int and value < 1:
                 raise ValueError(f"{field.name} must be at least 1")
             if field.type == tuple[int, ...] and min(value, default=0) < 1:
-                raise ValueError(
-                    f"{field.name} must list one or more positive sizes, such as [64, 64]"
-                )
+                raise ValueError(f"{field.name} must list one or more positive sizes: [64, 64]")
             if field.name == "dropout" and not 0 <= value < 1:
                 raise ValueError("dropout must be at least 0 and below 1")
 
@@ -78,7 +93,7 @@ class ModelOptions:
         return {key: value for key, value in asdict(self).items() if key not in self.idle_keys()}
 
     def training_defaults(self) -> dict[str, float]:
-        """For the keys of `train` that the user leaves out."""
+        """This model's defaults for the keys of `train` that the user leaves out."""
         return {}
 
     def build(self, shape: RowShape) -> nn.Module:

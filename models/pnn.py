@@ -34,8 +34,8 @@ class PNN(Towers):
         self.fields = Fields(shape, width)
         first, second = torch.triu_indices(fields, fields, 1)
         self.register_buffer("pairs", first * fields + second, persistent=False)
-        products = len(first) * (self.product != "outer") + width**2 * (self.product != "inner")
-        self.deep = deep_tower(fields * width + products, options)
+        sizes = {"inner": len(first), "outer": width**2, "both": len(first) + width**2}
+        self.deep = deep_tower(fields * width + sizes[self.product], options)
 
     def parts(self, embeddings: Tensor, numbers: Tensor) -> dict[str, Tensor]:
         x0 = self.fields(embeddings, numbers)

@@ -41,7 +41,7 @@ def read_padded(reader: nn.Module, tokens: Tensor, counts: Tensor) -> Tensor:
 
 
 def read_by_length(reader: nn.Module, tokens: Tensor, counts: Tensor) -> Tensor:
-    """Most of a batch is padding, so texts of like length are read together, without most of it."""
+    """Reads texts of similar length together, since most of a whole batch would be padding."""
     counts, order = counts.sort(stable=True)
     groups = zip(
         tokens.index_select(0, order).split(GROUP_ROWS), counts.split(GROUP_ROWS), strict=True
@@ -51,5 +51,5 @@ def read_by_length(reader: nn.Module, tokens: Tensor, counts: Tensor) -> Tensor:
 
 
 def greatest(values: Tensor, is_real: Tensor) -> Tensor:
-    """Over the real places of [B, L, C]. `amax` would search them again in the backward pass."""
+    """The maximum over the real places of [B, L, C]. `amax` has a slower backward pass."""
     return values.masked_fill(~is_real[..., None], -torch.inf).max(1).values

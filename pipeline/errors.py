@@ -1,5 +1,6 @@
 """The errors that users see as a message, without a traceback."""
 
+import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -21,11 +22,19 @@ class DivergedError(RunError):
 
 
 class NoRoomError(InputError):
-    """The tables don't fit the workers, so more workers may do."""
+    """The tables don't fit in the workers' memory. More workers may be enough."""
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence that suggests the nearest known word, with a leading space, or nothing."""
+    """A sentence that suggests the nearest known word, after a space. Empty if none is near."""
     by_folded = {name.casefold(): name for name in known}
     nearest = get_close_matches(word.casefold(), by_folded, n=1)
     return f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
+
+
+def full_traceback(error: BaseException) -> str:
+    """With the errors that `raise ... from None` hides, and workers' tracebacks in its notes."""
+    link: BaseException | None = error
+    while link is not None:
+        link.__suppress_context__, link = False, link.__cause__ or link.__context__
+    return "".join(traceback.format_exception(error))

@@ -2,7 +2,7 @@
 
 from datetime import date, timedelta
 
-from crossfuse.jobs.demo_clicks import drifting_clicks, write_day
+from crossfuse.jobs.demos.clicks import drifting_clicks, write_day
 from crossfuse.pipeline.tracking.aliases import Registry
 
 FIRST = date(2026, 1, 1)

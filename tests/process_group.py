@@ -9,7 +9,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from crossfuse.pipeline.train.process import stop_preempting
+from crossfuse.pipeline.system.process import stop_preempting
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["crossfuse.pipeline.train.loop", "pandas", "pytest"])

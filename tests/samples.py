@@ -7,10 +7,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
-from crossfuse.pipeline.config_file import load_config
-from crossfuse.pipeline.config_model import model_options_class
+from crossfuse.pipeline.config.file import load_config
+from crossfuse.pipeline.config.model import model_options_class
+from crossfuse.pipeline.driver import fitted_setup
 from crossfuse.pipeline.train.prepare import check_data
-from crossfuse.pipeline.train.record import StoredRun
+from crossfuse.pipeline.train.run_record import StoredRun
 
 FEATURES = {
     "site": "id",
@@ -106,6 +107,6 @@ def catalog_config(folder, model, rows=600, **data):
     return folder / "config.yaml"
 
 
-def make_job(config, *overrides):
+def make_setup(config, *overrides):
     data = check_data(load_config(config, [f"checkpoint.path={config.parent}/runs", *overrides]))
-    return StoredRun.create(data, uses_mlflow_server=False).make_job(data)
+    return fitted_setup(StoredRun.create(data, uses_mlflow_server=False), data)

@@ -17,15 +17,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 from nights import Days, day
-from samples import FEATURES, catalog_config, clicks, make_job, reviews, write
+from samples import FEATURES, catalog_config, clicks, make_setup, reviews, write
 from training import train
 from untrained import untrained
 
 import crossfuse
 from crossfuse.models.catalog import CATALOG
-from crossfuse.pipeline.config_file import load_config
-from crossfuse.pipeline.serve.blueprint import FORMAT
-from crossfuse.pipeline.train.record import StoredRun
+from crossfuse.pipeline.config.file import load_config
+from crossfuse.pipeline.serve.model_spec import FORMAT
+from crossfuse.pipeline.train.run_record import StoredRun
 
 ARCHIVES = Path(__file__).with_name("formats")
 EVERY_FEATURE = FEATURES | {
@@ -88,14 +88,14 @@ def store_interrupted_run(folder):
     # Random numbers may differ between releases of torch.
     settings["model"] |= {"dropout": 0}
     config.write_text(yaml.safe_dump(settings, sort_keys=False))
-    scores = train(make_job(config)).scores.tolist()
+    scores = train(make_setup(config)).scores.tolist()
     shutil.rmtree(folder / "runs")
-    started = train(job := make_job(config), stop_before=9).started
-    stored = StoredRun.open(str(job.folder.root))
+    started = train(setup := make_setup(config), stop_before=9).started
+    stored = StoredRun.open(str(setup.folder.root))
     stored.record.started = started
     stored.folder.claim()
     stored.save()
-    return {"folder": str(job.folder.root), "scores": scores}
+    return {"folder": str(setup.folder.root), "scores": scores}
 
 
 def store_nights(root):

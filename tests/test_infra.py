@@ -14,7 +14,7 @@ import pytest
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
-from crossfuse.jobs.summaries import EXIT_STATUSES
+from crossfuse.pipeline.tracking.nights import EXIT_STATUSES
 
 ROOT = Path(__file__).parents[1]
 # KubeRay's rayclusters.crd.yaml.gz, rayjobs.crd.yaml.gz and raycronjobs.crd.yaml.gz.

@@ -8,10 +8,10 @@ from typing import get_args, get_type_hints
 import typer
 
 import crossfuse
-from crossfuse.jobs.cli import app
+from crossfuse.jobs.cli.app import app
 from crossfuse.models.catalog import CATALOG
-from crossfuse.pipeline.config import Config
-from crossfuse.pipeline.config_features import FeatureConfig
+from crossfuse.pipeline.config.schema import Config
+from crossfuse.pipeline.data.features.kinds import FeatureConfig
 
 
 def json_keys(path, kind):

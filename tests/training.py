@@ -11,20 +11,20 @@ import torch
 import torch.distributed as dist
 from process_group import on_ranks
 
-from crossfuse.pipeline.metrics import sigmoid
-from crossfuse.pipeline.serve.blueprint import Blueprint
+from crossfuse.pipeline.metrics.mergeable import sigmoid
+from crossfuse.pipeline.serve.model_spec import ModelSpec
 from crossfuse.pipeline.serve.predictor import Predictor
-from crossfuse.pipeline.train import checkpoint
+from crossfuse.pipeline.train.checkpoint import files
 from crossfuse.pipeline.train.events import Started
 from crossfuse.pipeline.train.learner import Learner
 from crossfuse.pipeline.train.loop import evaluation_reader, run_training
-from crossfuse.pipeline.train.record import StoredRun
+from crossfuse.pipeline.train.run_record import StoredRun
 
 
 class Trained(NamedTuple):
     """`step_weights` has the weight of each row that was trained on, by step."""
 
-    job: object
+    setup: object
     events: list
     scores: np.ndarray
     step_weights: dict
@@ -38,14 +38,14 @@ class Trained(NamedTuple):
         return next(event for event in self.events if isinstance(event, Started))
 
     def export(self):
-        folder = Path(tempfile.mkdtemp(dir=Path(str(self.job.folder.root))))
-        stored = StoredRun.open(str(self.job.folder.root))
+        folder = Path(tempfile.mkdtemp(dir=Path(str(self.setup.folder.root))))
+        stored = StoredRun.open(str(self.setup.folder.root))
         for name, read in stored.model_files(self.outcome.checkpoint).items():
             (folder / name).write_bytes(read())
         return folder
 
     def stored_scores(self, split="test"):
-        rows = pq.read_table(getattr(self.job.config.data, split)[0]).combine_chunks()
+        rows = pq.read_table(getattr(self.setup.config.data, split)[0]).combine_chunks()
         return sigmoid(Predictor(self.export()).logits(rows.to_batches()[0]))
 
 
@@ -53,9 +53,9 @@ class StoppedError(Exception):
     pass
 
 
-def train_rank(job, device_type, stop_before, set_up):
+def train_rank(setup, device_type, stop_before, set_up):
     # So that these small tables span several files, as large ones do.
-    checkpoint.FILE_BYTES = 4000
+    files.FILE_BYTES = 4000
     if set_up:
         set_up()
     device = torch.device("cpu") if device_type == "cpu" else torch.device("cuda", dist.get_rank())
@@ -63,31 +63,35 @@ def train_rank(job, device_type, stop_before, set_up):
         torch.cuda.set_device(device)
     events, weights, step = [], {}, Learner.step
 
-    def watched_step(learner, fed, number, rate_factor):
+    def watched_step(learner, moved, number, rate_factor):
         if number == stop_before:
             raise StoppedError
-        weights[number] = fed.batch.weights.tolist()
-        return step(learner, fed, number, rate_factor)
+        weights[number] = moved.batch.weights.tolist()
+        return step(learner, moved, number, rate_factor)
 
     Learner.step = watched_step
     try:
-        learner = run_training(job, device, events.append)
+        learner = run_training(setup, device, events.append)
     except StoppedError:
         return events, [], weights
-    reader = evaluation_reader(job.test or job.valid, Blueprint.read(job.folder.blueprint).encoders)
-    logits = torch.cat([learner.outputs(fed)[:, 0] for fed in learner.feed(reader.batches())])
+    reader = evaluation_reader(
+        setup.test or setup.valid, ModelSpec.read(setup.folder.spec).encoders
+    )
+    logits = torch.cat(
+        [learner.outputs(moved)[:, 0] for moved in learner.input_pipeline(reader.batches())]
+    )
     return events, sigmoid(logits.numpy()), weights
 
 
-def train(job, workers=1, device="cpu", stop_before=None, set_up=None):
+def train(setup, workers=1, device="cpu", stop_before=None, set_up=None):
     """Trains to the end, or leaves off before a step as a crash would."""
     backend = "gloo" if device == "cpu" else "nccl"
-    ranks = on_ranks(workers, train_rank, job, device, stop_before, set_up, backend=backend)
+    ranks = on_ranks(workers, train_rank, setup, device, stop_before, set_up, backend=backend)
     events, scores, weights = zip(*ranks, strict=True)
     by_step = {step: [w for rank in weights for w in rank[step]] for step in weights[0]}
-    return Trained(job, events[0], np.concatenate(scores), by_step)
+    return Trained(setup, events[0], np.concatenate(scores), by_step)
 
 
-def resharded(job, sharding):
-    cluster = job.config.cluster.model_copy(update={"sharding": sharding})
-    return replace(job, config=job.config.model_copy(update={"cluster": cluster}))
+def resharded(setup, sharding):
+    cluster = setup.config.cluster.model_copy(update={"sharding": sharding})
+    return replace(setup, config=setup.config.model_copy(update={"cluster": cluster}))

@@ -92,10 +92,8 @@ def x_slopes_kernel(
         weights = tl.zeros((PAIRS, COLUMNS), tl.float32)
         for first in range(0, K, FORMS):
             k = first + tl.arange(0, FORMS)
-            by_pair, upstream = (
-                _rows(forms_by_pair, p, p < P, k, K),
-                _rows(grad, k, k < K, columns, N),
-            )
+            by_pair = _rows(forms_by_pair, p, p < P, k, K)
+            upstream = _rows(grad, k, k < K, columns, N)
             weights = tl.dot(by_pair, upstream, weights, input_precision=PRECISION)
         lows, highs = tl.load(low + p, p < P, other=0), tl.load(high + p, p < P, other=0)
         total = _add_to_rows(total, rows, lows, weights, _rows(x, highs, p < P, columns, N))
@@ -120,10 +118,8 @@ def _blocks(count: int, name: str) -> int:
 @torch.library.custom_op("crossfuse::pair_forms", mutates_args=())
 def _values(x: Tensor, forms: Tensor, low: Tensor, high: Tensor, dtype: torch.dtype) -> Tensor:
     (count, pairs), columns = forms.shape, x.shape[1]
-    values, grid = (
-        x.new_empty(count, columns),
-        (_blocks(columns, "COLUMNS"), _blocks(count, "FORMS")),
-    )
+    values = x.new_empty(count, columns)
+    grid = (_blocks(columns, "COLUMNS"), _blocks(count, "FORMS"))
     x, forms = x.to(dtype).contiguous(), forms.to(dtype).contiguous()
     values_kernel[grid](x, forms, low, high, values, columns, count, pairs, **SHARE, **LAUNCH)
     return values

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from crossfuse.pipeline.data.ids import mix
-from crossfuse.pipeline.metrics import sigmoid
+from crossfuse.pipeline.data.features.ids import mix
+from crossfuse.pipeline.metrics.mergeable import sigmoid
 
 # The distinct values in each id column of Criteo's Kaggle set.
 _CRITEO = (

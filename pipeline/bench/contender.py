@@ -48,9 +48,7 @@ def main() -> None:
     setting = Setting(**fields)
     torch.set_num_threads(setting.threads)
     torch.manual_seed(0)
-    work = getattr(import_module(f"crossfuse.pipeline.bench.{module}"), function)(
-        setting, *arguments
-    )
+    work = getattr(import_module(f"{__package__}.{module}"), function)(setting, *arguments)
     print(json.dumps(_warm_up(work, setting.device) if work.counted else 0), file=answers)
     for _ in sys.stdin:
         print(json.dumps(_lap(work, setting.device)), file=answers)
@@ -69,7 +67,7 @@ def _warm_up(work: Work, device: str) -> float:
         FlopCounterMode(display=False, custom_mapping=counted) as counter,
     ):
         rows = work.run()
-    for _ in range(COMPILING_RUNS * (work.is_compiled or device == "cuda")):
+    for _ in range(COMPILING_RUNS if work.is_compiled or device == "cuda" else 0):
         work.run()
     return counter.get_total_flops() / rows
 

@@ -55,10 +55,8 @@ def fuxictr(setting: Setting, model: str) -> Work:
 def deepctr(setting: Setting, model: str) -> Work:
     """Its `fit` has no step to call, so this takes the same step without its slow data loader."""
     stored = _prepare(setting)
-    sparse, models = (
-        import_module("deepctr_torch.inputs").SparseFeat,
-        import_module("deepctr_torch.models"),
-    )
+    sparse = import_module("deepctr_torch.inputs").SparseFeat
+    models = import_module("deepctr_torch.models")
     columns = [
         sparse(name, rows, shape.EMBEDDING_DIM)
         for name, rows in zip(NAMES, stored["sizes"].tolist(), strict=True)

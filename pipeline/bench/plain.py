@@ -15,7 +15,7 @@ from crossfuse.models.options import RowShape
 from crossfuse.pipeline.bench import setting as shape
 from crossfuse.pipeline.bench.contender import Work
 from crossfuse.pipeline.bench.setting import Setting
-from crossfuse.pipeline.train.process import keep_freed_memory
+from crossfuse.pipeline.system.process import keep_freed_memory
 
 MATRIX_SIZE = {"cpu": 2048, "cuda": 8192}
 
@@ -39,7 +39,7 @@ def tower(setting: Setting, kind: str, is_fast: bool) -> Work:
     )
     paths = frozenset({"tf32"})
     if is_fast:
-        from crossfuse.pipeline.train.speed import prepare_gpu, use_kernels
+        from crossfuse.pipeline.train.fast_paths.forward import prepare_gpu, use_kernels
 
         paths = setting.paths("dcn" if kind == "cross" else "xdeepfm")
         keep_freed_memory()
@@ -84,15 +84,13 @@ def eager_torchrec(setting: Setting, model: str) -> Work:
     from crossfuse.models.network import Inputs, Network
     from crossfuse.pipeline.bench.ours import join_group
     from crossfuse.pipeline.bench.workload import config_tree
-    from crossfuse.pipeline.config import Config
-    from crossfuse.pipeline.train.sharding import TableSharder
+    from crossfuse.pipeline.config.schema import Config
+    from crossfuse.pipeline.tables.sharding import TableSharder
 
     torch.backends.cuda.matmul.allow_tf32 = True
     device, stored = join_group(setting), np.load(setting.batches)
-    config, names = (
-        Config.model_validate(config_tree(setting, model)),
-        [f"f{n}" for n in range(shape.FIELDS)],
-    )
+    config = Config.model_validate(config_tree(setting, model))
+    names = [f"f{n}" for n in range(shape.FIELDS)]
     width = shape.EMBEDDING_DIM + config.model.has_linear
     tables = [
         EmbeddingBagConfig(int(rows), width + -width % 4, name, feature_names=[name])

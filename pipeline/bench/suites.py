@@ -1,8 +1,8 @@
-"""Who races whom. The first contender of each race is ours."""
+"""Which contenders each suite compares. The first of each list is ours."""
 
-from crossfuse.pipeline.bench.race import Contender
+from crossfuse.pipeline.bench.timing import Contender
 
-Races = dict[str, list[Contender]]
+Contests = dict[str, list[Contender]]
 JOB_STEPS = 300
 # Each suite, and the models whose steps or towers it times.
 MODELS = {
@@ -18,8 +18,8 @@ SUITES = tuple(MODELS)
 USUAL_SUITES = SUITES[:-1]
 
 
-def races_of(suite: str, peers: str | None, has_fuxictr: bool) -> Races:
-    """`peers` is the Python of their environment."""
+def contests_of(suite: str, peers: str | None, has_fuxictr: bool) -> Contests:
+    """A suite's contenders, by the work that they do. `peers` is their environment's Python."""
     if suite == "towers":
         return {
             kind: [
@@ -29,9 +29,9 @@ def races_of(suite: str, peers: str | None, has_fuxictr: bool) -> Races:
             for kind, model in {"cin": "xdeepfm", "cross": "dcn"}.items()
         }
     if suite == "step":
-        races = {f"{m} step": _steps(m, peers, has_fuxictr) for m in MODELS[suite]}
-        races["dcn step"].append(_step("tables ×10", "dcn", 10))
-        return races
+        contests = {f"{m} step": _steps(m, peers, has_fuxictr) for m in MODELS[suite]}
+        contests["dcn step"].append(_step("tables ×10", "dcn", 10))
+        return contests
     if suite == "reader":
         decoding = Contender("pyarrow decoding", "plain", "decoding")
         return {
@@ -60,6 +60,7 @@ def _step(name: str, model: str, table_scale: int = 1) -> Contender:
 def _steps(model: str, peers: str | None, has_fuxictr: bool) -> list[Contender]:
     contenders = [_step("crossfuse", model)]
     if peers and model != "drim":
-        contenders += [Contender("FuxiCTR", "peers", "fuxictr", (model,), peers)] * has_fuxictr
+        if has_fuxictr:
+            contenders.append(Contender("FuxiCTR", "peers", "fuxictr", (model,), peers))
         return [*contenders, Contender("DeepCTR-Torch", "peers", "deepctr", (model,), peers)]
     return [*contenders, Contender("eager TorchRec", "plain", "eager_torchrec", (model,))]

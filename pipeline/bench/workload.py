@@ -9,11 +9,11 @@ import numpy as np
 from crossfuse.pipeline.bench import setting as shape
 from crossfuse.pipeline.bench.clicks import CARDINALITIES, COUNTS, write_clicks
 from crossfuse.pipeline.bench.setting import Setting
-from crossfuse.pipeline.config import Config
-from crossfuse.pipeline.data.dataset import open_dataset
-from crossfuse.pipeline.data.encoders import RESERVED_ROWS
-from crossfuse.pipeline.data.reader import Reader
-from crossfuse.pipeline.data.split import count_split
+from crossfuse.pipeline.config.schema import Config
+from crossfuse.pipeline.data.features.encoders import RESERVED_ROWS
+from crossfuse.pipeline.data.loader.reader import Reader
+from crossfuse.pipeline.data.loader.split import count_split
+from crossfuse.pipeline.data.sources.dataset import open_dataset
 from crossfuse.pipeline.train.fast_paths.paths import SWITCHES, precision_of
 from crossfuse.pipeline.train.prepare import CheckedData, check_data
 

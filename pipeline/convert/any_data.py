@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from crossfuse.pipeline.convert.conversion import Layout, convert_files
-from crossfuse.pipeline.convert.spelling import Spelling
-from crossfuse.pipeline.data.dataset import Dataset, open_dataset
-from crossfuse.pipeline.data.schema import check_columns
+from crossfuse.pipeline.convert.text_format import TextFormat
+from crossfuse.pipeline.data.features.roles import check_columns
+from crossfuse.pipeline.data.sources.dataset import Dataset, open_dataset
 from crossfuse.pipeline.errors import InputError
-from crossfuse.pipeline.serve.blueprint import Blueprint
-from crossfuse.pipeline.storage import locate, s3_errors
+from crossfuse.pipeline.serve.model_spec import ModelSpec
+from crossfuse.pipeline.storage.locations import locate, s3_errors
 
 log = logging.getLogger(__name__)
 
@@ -33,16 +33,16 @@ def is_parquet(path: str) -> bool:
 def converted(
     name: str,
     paths: list[str],
-    spelling: Spelling,
-    model: Blueprint,
+    text_format: TextFormat,
+    model: ModelSpec,
     scratch: Path,
     keep: Sequence[str],
 ) -> Iterator[Dataset]:
-    """Each column is read as the model knows it. Errors name the user's files."""
+    """Converts text files to Parquet, with the model's column types. Errors name the originals."""
     roles = model.encoders.roles
     layout = Layout(True, wanted={*roles} - {*model.text_ids}, keys={*keep} - {*roles})
     with tempfile.TemporaryDirectory(dir=scratch, prefix="crossfuse-") as folder:
-        skipped = convert_files(paths, Path(folder), spelling, layout, roles).skipped
+        skipped = convert_files(paths, Path(folder), text_format, layout, roles).skipped
         if count := skipped["empty_or_header"]:
             log.warning(f"{name}: {count:,} blank row(s) or repeated header(s) get no score.")
         dataset = replace(open_dataset(folder), name=name)

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from crossfuse.pipeline.convert.json_lines import mixed_shapes_error
 from crossfuse.pipeline.convert.readings import MISSING, Number, Reading
-from crossfuse.pipeline.data.sizes import check_sizes
+from crossfuse.pipeline.data.sources.sizes import check_sizes
 from crossfuse.pipeline.errors import InputError
 
 # A column that is left as text gets a warning if this share of its cells could have been read.
@@ -69,7 +69,7 @@ class ColumnType:
         if not self.readings:
             self._find_misfit(earlier, cells)
         for other in self.readings[1:]:
-            if other.habit != self.readings[0].habit and self.disputed is None:
+            if other.convention != self.readings[0].convention and self.disputed is None:
                 first, second = (
                     read[r].cast(pa.float64(), safe=False)
                     if isinstance(r, Number)
@@ -94,21 +94,21 @@ class ColumnType:
         return isinstance(self.reading, Number) and self._is_triples and self._has_groups
 
     @property
-    def habits(self) -> set[str | None]:
-        return {reading.habit for reading in self.readings} if self.has_values else set()
+    def conventions(self) -> set[str | None]:
+        return {reading.convention for reading in self.readings} if self.has_values else set()
 
     def settle(self, known: Container[str | None]) -> None:
-        """`known` has the habits that other columns prove, or that the dialect implies."""
-        if len(self.habits) < 2 or self.disputed is None:
+        """Picks among ambiguous readings, by the conventions `known` from other columns."""
+        if len(self.conventions) < 2 or self.disputed is None:
             return
-        if len(left := [habit for habit in self.habits if habit in known]) != 1:
+        if len(left := [convention for convention in self.conventions if convention in known]) != 1:
             fix = "--date-format, such as '%d/%m/%Y' or '%m/%d/%Y %H:%M'"
-            fix = "--decimal . or --decimal ," if "," in self.habits else fix
+            fix = "--decimal . or --decimal ," if "," in self.conventions else fix
             raise InputError(
                 f"{self.name!r} holds values such as {self.disputed!r}, which can be read in two "
                 f"ways. Add {fix}. To keep them as they are, add --text {self.name}."
             )
-        self.readings = [reading for reading in self.readings if reading.habit in left]
+        self.readings = [reading for reading in self.readings if reading.convention in left]
 
     @property
     def reading(self) -> Reading | None:

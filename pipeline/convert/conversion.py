@@ -9,12 +9,12 @@ import pyarrow as pa
 
 from crossfuse.pipeline.convert.parts import Parts, by_day
 from crossfuse.pipeline.convert.source import Source
-from crossfuse.pipeline.convert.spelling import Spelling
 from crossfuse.pipeline.convert.spool import Spool
-from crossfuse.pipeline.data.schema import Role
+from crossfuse.pipeline.convert.text_format import TextFormat
+from crossfuse.pipeline.data.features.roles import Role
 from crossfuse.pipeline.errors import InputError, did_you_mean
-from crossfuse.pipeline.meter import meter
-from crossfuse.pipeline.storage import locate, s3_errors
+from crossfuse.pipeline.reports.meter import meter
+from crossfuse.pipeline.storage.locations import locate, s3_errors
 
 
 @dataclass(frozen=True)
@@ -41,22 +41,25 @@ class Converted:
 
 
 def convert_files(
-    paths: Sequence[str], into: Path, spelling: Spelling, layout: Layout, roles: Mapping[str, Role]
+    paths: Sequence[str],
+    into: Path,
+    text_format: TextFormat,
+    layout: Layout,
+    roles: Mapping[str, Role],
 ) -> Converted:
     with tempfile.TemporaryDirectory(dir=into, prefix=".") as folder:
-        spool = Spool(Path(folder), spelling, roles, layout.wanted, layout.keys)
+        spool = Spool(Path(folder), text_format, roles, layout.wanted, layout.keys)
         sizes = [*map(_size, paths)]
         with meter("Reading", sum(sizes)) as reach:
             done = 0
             for path, size in zip(paths, sizes, strict=True):
-                for position in spool.add(Source(path, spelling.encoding)):
+                for position in spool.add(Source(path, text_format.encoding)):
                     reach(done + position)
                     _check_time(spool, layout.time)
                 done += size
         if not spool.rows:
-            raise InputError(
-                f"{paths[0]}{' and the others' * (len(paths) > 1)}: no rows were found."
-            )
+            others = " and the others" if len(paths) > 1 else ""
+            raise InputError(f"{paths[0]}{others}: no rows were found.")
         schema, written = spool.schema(), 0
         parts = Parts(into, schema, layout.is_one_file)
         with meter("Writing", spool.rows) as reach:
@@ -71,11 +74,9 @@ def convert_files(
 
 
 def _check_time(spool: Spool, column: str | None) -> None:
-    """As the rows come, so that a mistake doesn't wait for the last of them."""
+    """Checks the --time column while the rows are read, so that a mistake shows early."""
     if column is not None and column not in spool.columns:
-        raise InputError(
-            f"--time: there is no column {column!r}.{did_you_mean(column, spool.columns)}"
-        )
+        raise InputError(f"--time: no column {column!r}.{did_you_mean(column, spool.columns)}")
     if column is not None and not (found := spool.columns[column]).readings:
         example = f", such as {found.misfit!r}" if found.misfit else ""
         raise InputError(

@@ -12,10 +12,10 @@ import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from crossfuse.pipeline import limits
 from crossfuse.pipeline.convert.dialect import Dialect
 from crossfuse.pipeline.convert.source import database
 from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.system import limits
 
 CHUNK_BYTES = 16 << 20
 
@@ -55,7 +55,7 @@ def holds_no_data(rows: pa.Table, header: list[str]) -> pa.ChunkedArray:
 
 
 def swallowed_rows(rows: pa.Table) -> str | None:
-    """A cell with just the tabs that its lines would have as rows: two stray quotes make one."""
+    """A quoted cell that holds whole rows, as two stray quotes would make, if there is one."""
     for column in rows.columns:
         for cell in column.filter(pc.match_substring(column, "\n")).to_pylist():
             if cell.count("\t") == cell.count("\n") * (rows.num_columns - 1):

@@ -10,11 +10,11 @@ from itertools import islice
 
 import duckdb
 
-from crossfuse.pipeline import limits
 from crossfuse.pipeline.convert.readings import MISSING
 from crossfuse.pipeline.convert.source import database
-from crossfuse.pipeline.convert.spelling import Spelling
+from crossfuse.pipeline.convert.text_format import TextFormat
 from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.system import limits
 
 HEAD_ROWS = 1000
 CRITEO_COLUMNS = ["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
@@ -35,8 +35,8 @@ class Dialect:
     title: tuple[str, ...] = ()
 
 
-def find_dialect(head: str, spelling: Spelling) -> Dialect:
-    marks = delimiter, quote, escape = _sniff(head, spelling)
+def find_dialect(head: str, text_format: TextFormat) -> Dialect:
+    marks = delimiter, quote, escape = _sniff(head, text_format)
     csv.field_size_limit(2 * limits.LINE_BYTES)
     reader = csv.reader(
         io.StringIO(head),
@@ -53,21 +53,21 @@ def find_dialect(head: str, spelling: Spelling) -> Dialect:
     if not rows:
         raise InputError("it has no values.")
     first = next(iter(rows.values()))
-    if spelling.columns:
-        return Dialect(*marks, [*spelling.columns])
-    if not spelling.header_line and _CRITEO_ROW.fullmatch(" ".join(first)):
+    if text_format.columns:
+        return Dialect(*marks, [*text_format.columns])
+    if not text_format.header_line and _CRITEO_ROW.fullmatch(" ".join(first)):
         return Dialect(*marks, CRITEO_COLUMNS[-len(first) :])
-    line = spelling.header_line or _header_line(rows)
+    line = text_format.header_line or _header_line(rows)
     if line not in rows:
         raise InputError(f"line {line} is no header. Correct --header-line.")
     title = tuple(delimiter.join(filter(None, cells)) for n, cells in rows.items() if n < line)
     return Dialect(*marks, rows[line], line, title)
 
 
-def _sniff(head: str, spelling: Spelling) -> tuple[str, str, str]:
+def _sniff(head: str, text_format: TextFormat) -> tuple[str, str, str]:
     """The delimiter, the quote and its escape."""
-    found = [(spelling.delimiter or ",", '"', '"', 1)]
-    chosen = {"delim": spelling.delimiter} if spelling.delimiter else {}
+    found = [(text_format.delimiter or ",", '"', '"', 1)]
+    chosen = {"delim": text_format.delimiter} if text_format.delimiter else {}
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file, database() as connection:
         file.write(head)
         file.flush()
@@ -86,7 +86,7 @@ def _sniff(head: str, spelling: Spelling) -> tuple[str, str, str]:
                 break
     delimiter, quote, escape, _ = found[0]
     # Tab-separated files often leave a quote as it is. Elsewhere a stray one is a fault.
-    if not spelling.quotes or (delimiter == "\t" and quote != '"' and '"' in head):
+    if not text_format.quotes or (delimiter == "\t" and quote != '"' and '"' in head):
         return delimiter, "", ""
     return delimiter, '"', "\\" if escape == "\\" else '"'
 

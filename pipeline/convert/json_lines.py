@@ -8,9 +8,9 @@ import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from crossfuse.pipeline import limits
 from crossfuse.pipeline.convert.source import database
 from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.system import limits
 
 Keys = tuple[str, ...]
 _TOO_DEEP = f"its objects are nested deeper than the limit of {limits.NESTING}."
@@ -36,9 +36,7 @@ def json_rows(blocks: Iterable[str]) -> Iterator[pa.Table]:
                 except RecursionError:
                     raise InputError(_TOO_DEEP) from None
                 except duckdb.Error as error:
-                    raise InputError(
-                        f"the lines up to {first - 1:,} can't be read: {error}"
-                    ) from None
+                    raise InputError(f"lines 1 to {first - 1:,} can't be read: {error}") from None
 
 
 def _columns(parser: duckdb.DuckDBPyConnection) -> pa.Table:

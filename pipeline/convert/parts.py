@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from crossfuse.pipeline.data.times import are_compact_times, as_timestamps
+from crossfuse.pipeline.data.features.times import are_compact_times, as_timestamps
 from crossfuse.pipeline.errors import InputError
 
 GROUP_ROWS, HELD_BYTES, FILE_BYTES = 131_072, 64 << 20, 256 << 20
@@ -18,7 +18,7 @@ MARKER = "_SUCCESS"
 
 
 class Parts:
-    """Each folder keeps its rows in the order in which they came."""
+    """Writes rows to each folder's files, in the order in which they came."""
 
     def __init__(self, root: Path, schema: pa.Schema, is_one_file: bool) -> None:
         self._root, self._schema, self._is_one_file = root, schema, is_one_file

@@ -19,9 +19,7 @@ _CLOCKS = ("%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M %p", "%I:%M:%S %p")
 _ISO = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)?"
 _DATE_FORMATS = {
     None: ["%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d-%b-%y"]
-    + [
-        f for month in ("%b", "%B") for f in (f"%d {month} %Y", f"%d-{month}-%Y", f"{month} %d, %Y")
-    ],
+    + [f for m in ("%b", "%B") for f in (f"%d {m} %Y", f"%d-{m}-%Y", f"{m} %d, %Y")],
     "day first": ["%d/%m/%Y", "%d-%m-%Y", "%d/%m/%y"],
     "month first": ["%m/%d/%Y", "%m-%d-%Y", "%m/%d/%y"],
     "year first": ["%y/%m/%d"],
@@ -30,10 +28,10 @@ _DATE_FORMATS = {
 
 @dataclass(frozen=True)
 class Reading:
-    """`habit` is what must hold of the file's writer, where another reading could fit as well."""
+    """One way to parse a column. `convention`, such as `day first`, tells it from its rivals."""
 
     dtype: pa.DataType
-    habit: str | None
+    convention: str | None
 
     def read(self, texts: pa.Array) -> pa.Array:
         """Null wherever a text doesn't fit."""
@@ -46,14 +44,14 @@ class Boolean(Reading):
 
 
 class Number(Reading):
-    """`habit` is the decimal mark. A leading zero makes an id, as does a digit that would round."""
+    """`convention` is the decimal mark. A leading zero, or digits that would round, make an id."""
 
     def read(self, texts: pa.Array) -> pa.Array:
-        groups = _SPACES + ("," if self.habit == "." else ".")
+        groups = _SPACES + ("," if self.convention == "." else ".")
         whole = rf"(0|[1-9]\d*|[1-9]\d{{0,2}}([{groups}]\d{{3}})+)"
         pattern = rf"-?{whole}"
         if pa.types.is_floating(self.dtype):
-            digits = rf"({whole}([{self.habit}]\d*)?|[{self.habit}]\d+)"
+            digits = rf"({whole}([{self.convention}]\d*)?|[{self.convention}]\d+)"
             pattern = rf"-?({digits}([eE]([-+]\d{{1,3}}|\d\d?))?|(?i:inf|infinity))"
         texts = _matching(texts, pattern)
         if pc.any(pc.match_substring_regex(texts, f"[{groups},]")).as_py():
@@ -96,7 +94,7 @@ class Time(Reading):
 
 
 def numbers(decimal: str | None) -> list[Reading]:
-    """The narrowest first."""
+    """The readings as numbers, the narrowest type first."""
     dtypes = pa.int64(), pa.uint64(), pa.float64()
     return [Number(dtype, mark) for dtype in dtypes for mark in decimal or ".,"]
 
@@ -108,9 +106,9 @@ def chosen_time(date_format: str) -> Reading:
 
 
 def times() -> list[Reading]:
-    formats = [(habit, each) for habit, own in _DATE_FORMATS.items() for each in own]
+    formats = [(convention, each) for convention, own in _DATE_FORMATS.items() for each in own]
     return [
-        *(Time(pa.date32(), habit, (each,)) for habit, each in formats),
+        *(Time(pa.date32(), convention, (each,)) for convention, each in formats),
         IsoTime(NAIVE, None),
         IsoTime(ZONED, None),
         *(Time(NAIVE, h, (each, *(f"{each} {clock}" for clock in _CLOCKS))) for h, each in formats),

@@ -8,9 +8,9 @@ from pathlib import PurePath
 import duckdb
 import pyarrow as pa
 
-from crossfuse.pipeline import limits
 from crossfuse.pipeline.errors import InputError
-from crossfuse.pipeline.storage import locate, s3_errors
+from crossfuse.pipeline.storage.locations import locate, s3_errors
+from crossfuse.pipeline.system import limits
 
 BLOCK_CHARACTERS = 1 << 21
 CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
@@ -60,7 +60,7 @@ class Source:
 
 
 def database() -> duckdb.DuckDBPyConnection:
-    """It downloads no extension. More threads would read further ahead, for little gain."""
+    """A DuckDB connection that downloads no extension. More threads would gain little."""
     connection = duckdb.connect(
         config={
             "autoinstall_known_extensions": False,

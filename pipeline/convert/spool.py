@@ -12,7 +12,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import feather
 
-from crossfuse.pipeline import limits
 from crossfuse.pipeline.convert import readings
 from crossfuse.pipeline.convert.column_type import ColumnType
 from crossfuse.pipeline.convert.delimited import (
@@ -24,10 +23,11 @@ from crossfuse.pipeline.convert.delimited import (
 from crossfuse.pipeline.convert.dialect import find_dialect
 from crossfuse.pipeline.convert.json_lines import json_rows, mixed_shapes_error
 from crossfuse.pipeline.convert.source import Source
-from crossfuse.pipeline.convert.spelling import Spelling
-from crossfuse.pipeline.data.parquet_file import hive_partitions
-from crossfuse.pipeline.data.schema import Role
+from crossfuse.pipeline.convert.text_format import TextFormat
+from crossfuse.pipeline.data.features.roles import Role
+from crossfuse.pipeline.data.sources.parquet_file import hive_partitions
 from crossfuse.pipeline.errors import InputError, did_you_mean
+from crossfuse.pipeline.system import limits
 
 log = logging.getLogger(__name__)
 
@@ -38,13 +38,13 @@ class Spool:
     def __init__(
         self,
         folder: Path,
-        spelling: Spelling,
+        text_format: TextFormat,
         roles: Mapping[str, Role],
         wanted: Container[str] | None,
         keys: Container[str],
     ) -> None:
         self._wanted, self._keys = wanted, keys
-        self._folder, self._spelling, self._roles = folder, spelling, roles
+        self._folder, self._text_format, self._roles = folder, text_format, roles
         self._chunks = 0
         self._delimiters: set[str] = set()
         self._headers: set[frozenset[str]] = set()
@@ -71,24 +71,24 @@ class Spool:
 
     def schema(self) -> pa.Schema:
         """Call it once, when all the files are in."""
-        for name in {*self._spelling.text} - {*self.columns}:
-            raise InputError(
-                f"--text: there is no column {name!r}.{did_you_mean(name, self.columns)}"
-            )
+        for name in {*self._text_format.text} - {*self.columns}:
+            raise InputError(f"--text: no column {name!r}.{did_you_mean(name, self.columns)}")
         if len(self._headers) > 1:
             some = sorted(frozenset.union(*self._headers) - frozenset.intersection(*self._headers))
             log.warning(f"Only some files have {', '.join(some)}. In the others they are null.")
-        self._drop_husks()
+        self._drop_empty_columns()
         self._refuse_idle_options()
-        proven = set().union(*(c.habits for c in self.columns.values() if len(c.habits) == 1))
+        proven = set().union(
+            *(c.conventions for c in self.columns.values() if len(c.conventions) == 1)
+        )
         for column in self.columns.values():
             # Only a writer of semicolons is likely to mean a thousand by 1.000.
             is_point = ";" not in self._delimiters and "." in (column.disputed or "")
-            column.settle({"."} if is_point and "," in column.habits else proven)
+            column.settle({"."} if is_point and "," in column.conventions else proven)
             if (
-                column.habits == {","}
+                column.conventions == {","}
                 and ";" not in self._delimiters
-                and not self._spelling.decimal
+                and not self._text_format.decimal
             ):
                 raise InputError(
                     f"{column.name!r} holds numbers with a decimal comma, or lists of two. Add "
@@ -130,11 +130,9 @@ class Spool:
         ):
             yield from json_rows(chain([head], blocks))
             return
-        dialect = find_dialect(head, self._spelling)
+        dialect = find_dialect(head, self._text_format)
         if dialect.title:
-            log.warning(
-                f"{source.path}: skipped what is above the header: {dialect.title[0][:80]!r}"
-            )
+            log.warning(f"{source.path}: skipped text above the header: {dialect.title[0][:80]!r}")
         self.skipped["title"] += len(dialect.title)
         self._delimiters.add(dialect.delimiter)
         self._headers.add(frozenset(filter(None, dialect.names)))
@@ -162,35 +160,40 @@ class Spool:
         self.rows += len(rows)
 
     def _readings(self, name: str) -> list[readings.Reading]:
-        spelling, role = self._spelling, self._roles.get(name)
+        text_format, role = self._text_format, self._roles.get(name)
         if name in self._keys:
             return readings.numbers(".")
         is_unwanted = self._wanted is not None and name not in self._wanted
-        if name in spelling.text or role == "text" or is_unwanted:
+        if name in text_format.text or role == "text" or is_unwanted:
             return []
-        numbers = readings.numbers(spelling.decimal if self._delimiters else ".")
-        chosen = [readings.chosen_time(spelling.date_format)] if spelling.date_format else []
+        numbers = readings.numbers(text_format.decimal if self._delimiters else ".")
+        chosen = [readings.chosen_time(text_format.date_format)] if text_format.date_format else []
         if role == "time" and chosen:
             return chosen
-        times = [each for each in readings.times() if not (chosen and each.habit)]
+        times = [each for each in readings.times() if not (chosen and each.convention)]
         return [readings.Boolean(pa.bool_(), None), *numbers, *chosen, *times]
 
     def _refuse_idle_options(self) -> None:
-        spelling = self._spelling
-        shared = Spelling(spelling.encoding, date_format=spelling.date_format, text=spelling.text)
-        if not self._delimiters and replace(spelling, columns=tuple(spelling.columns)) != shared:
+        text_format = self._text_format
+        shared = TextFormat(
+            text_format.encoding, date_format=text_format.date_format, text=text_format.text
+        )
+        if (
+            not self._delimiters
+            and replace(text_format, columns=tuple(text_format.columns)) != shared
+        ):
             raise InputError("The data is JSON, so the options for delimited files have no effect.")
         # `predict` leaves alone the columns that its model doesn't read.
-        if spelling.date_format and self._wanted is None:
-            chosen = readings.chosen_time(spelling.date_format)
+        if text_format.date_format and self._wanted is None:
+            chosen = readings.chosen_time(text_format.date_format)
             if not any(column.reading == chosen for column in self.columns.values()):
                 raise InputError(
-                    f"No column is all in the --date-format {spelling.date_format!r}. Correct it "
-                    "or, for a time that is digits alone, name its column with --time."
+                    f"No column is all in the --date-format {text_format.date_format!r}. Correct "
+                    "it or, for a time that is digits alone, name its column with --time."
                 )
 
-    def _drop_husks(self) -> None:
-        """A delimiter at each line's end makes an empty column, as does a null for an object."""
+    def _drop_empty_columns(self) -> None:
+        """Drops the empty columns that a trailing delimiter or a null JSON object leaves."""
         parents = {n[:end] for n in self.columns for end, mark in enumerate(n) if mark == "."}
         for name in self.columns.keys() & (self._unnamed if self._delimiters else parents):
             if self.columns[name].is_list is None:

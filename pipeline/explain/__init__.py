@@ -1,1 +1,1 @@
-"""What `crossfuse explain` finds out about a model, and its page."""
+"""What `crossfuse explain` finds out about a model."""

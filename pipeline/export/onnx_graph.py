@@ -12,10 +12,10 @@ from torch.nn import functional as F
 
 from crossfuse.models.network import Inputs
 from crossfuse.pipeline.errors import InputError, RunError
-from crossfuse.pipeline.export.feed import PADDING, feed, input_of
-from crossfuse.pipeline.memory import host_memory
+from crossfuse.pipeline.export.onnx_inputs import PADDING, input_of, onnx_inputs
 from crossfuse.pipeline.serve.predictor import Predictor, answer_names
 from crossfuse.pipeline.serve.table import StoredTable
+from crossfuse.pipeline.system.memory import host_memory
 
 OPSET, TOLERANCE = 20, 1e-4
 # A protocol buffer ends at 2 GB. Larger weights go into a file of their own.
@@ -25,7 +25,7 @@ Arrays = dict[str, np.ndarray]
 
 
 def write_onnx(predictor: Predictor, path: Path) -> None:
-    """It refuses to leave a graph that ONNX Runtime scores differently."""
+    """Writes the graph, and raises RunError if ONNX Runtime scores it differently."""
     size = sum(table.bytes for table in predictor.tables)
     if 3 * size > host_memory()[1]:
         raise InputError(
@@ -33,9 +33,9 @@ def write_onnx(predictor: Predictor, path: Path) -> None:
             "--int8 or --no-onnx."
         )
     # Scored before the tracing, which would otherwise fill the kernels' caches with its fakes.
-    trials = [_made_up(predictor, 1, 1), _made_up(predictor, 33, 12)]
-    expected = [(feed(own), predictor.answers(predictor.outputs_of(own))) for own in trials]
-    example = {name: torch.from_numpy(v) for name, v in feed(_made_up(predictor, 5, 7)).items()}
+    samples = [_made_up(predictor, 1, 1), _made_up(predictor, 33, 12)]
+    expected = [(onnx_inputs(own), predictor.answers(predictor.outputs_of(own))) for own in samples]
+    example = {k: torch.from_numpy(v) for k, v in onnx_inputs(_made_up(predictor, 5, 7)).items()}
     rows = torch.export.Dim("rows")
     shapes = [
         {0: rows} | ({1: torch.export.Dim.DYNAMIC} if name.startswith("list") else {})
@@ -89,36 +89,26 @@ class _Graph(nn.Module):
         self.tables = nn.ModuleList(_Table(table, own.table_rows) for table, own in pairs)
 
     def forward(self, *values: Tensor) -> tuple[Tensor, ...]:
-        outputs = self.network(self._inputs(dict(zip(self._names, values, strict=True))))
+        outputs = self.network(self._look_up(dict(zip(self._names, values, strict=True))))
         answers = []
         for place, (_, decision) in enumerate(answer_names(self._predictor.target)):
             own = outputs[:, place]
             answers += [own.sigmoid(), own >= self.network.threshold[place]] if decision else [own]
         return tuple(answers)
 
-    def _inputs(self, given: dict[str, Tensor]) -> Inputs:
-        encoders, shape = self._predictor.encoders, self.network.shape
-        widest, linear = max(shape.widths, default=0), self.network.linear_columns
+    def _look_up(self, given: dict[str, Tensor]) -> Inputs:
+        encoders, widths = self._predictor.encoders, self._predictor.spec.widths
         sums, lengths, tokens = [], [], []
         for field, (name, column) in enumerate(input_of(encoders)[: len(encoders.lookups)]):
-            table, width = (
-                self.tables[encoders.table_of_field[field]],
-                self._predictor.blueprint.widths[field],
-            )
+            table = self.tables[encoders.table_of_field[field]]
             ids = given[name] if column is None else given[name][:, column : column + 1]
             is_there = (ids != PADDING).float()
             rows = table(ids.clamp(min=0)) * is_there[..., None] if column is None else table(ids)
             lengths.append(is_there.sum(1))
-            if field >= shape.bags:
-                tokens.append(rows[..., :width])
-                continue
-            total = rows.sum(1)
-            parts = (
-                total[:, :width],
-                total.new_zeros(total.shape[0], widest - width),
-                total[:, width : width + linear],
-            )
-            sums.append(torch.cat([part for part in parts if part.shape[1]], 1))
+            if field < self.network.shape.bags:
+                sums.append(rows.sum(1))
+            else:
+                tokens.append(rows[..., : widths[field]])
         count = next(iter(given.values())).shape[0]
         scaled = given.get("numbers", torch.zeros(count, 0))
         numbers = torch.stack([torch.where(scaled.isnan(), 0, scaled), scaled.isnan().float()], 2)
@@ -126,20 +116,20 @@ class _Graph(nn.Module):
         for own in tokens[1:]:
             longest = torch.sym_max(longest, own.shape[1])
         padded = [F.pad(own, (0, 0, 0, longest - own.shape[1])) for own in tokens]
-        return Inputs(
-            torch.stack(sums, 1) if sums else torch.zeros(count, 0, widest + linear),
+        return self._predictor.build_inputs(
+            torch.cat(sums, 1) if sums else None,
             torch.stack(lengths, 1) if lengths else torch.zeros(count, 0),
             numbers,
-            torch.stack(padded, 1) if padded else torch.zeros(count, 0, 0, 0),
+            torch.stack(padded, 1) if padded else None,
         )
 
 
 def _made_up(predictor: Predictor, rows: int, longest: int) -> pa.RecordBatch:
-    """Encoded rows. The lists differ in length, so that the graph assumes none of them."""
+    """Random encoded rows. Their lists differ in length, so that the graph assumes no length."""
     random, columns = np.random.default_rng(0), []
     for place, encoder in enumerate(predictor.encoders.lookups):
         lengths = (
-            np.linspace(1, longest + place * (longest > 1), rows).astype(int)
+            np.linspace(1, longest + place if longest > 1 else 1, rows).astype(int)
             if encoder.kind == "ids"
             else np.ones(rows, int)
         )

@@ -6,22 +6,21 @@ from datetime import date
 from functools import cached_property
 
 from crossfuse.models.field_axes import empty_network
-from crossfuse.pipeline.config import Config
-from crossfuse.pipeline.data.dataset import Dataset
-from crossfuse.pipeline.data.fields import model_fields
-from crossfuse.pipeline.data.growth import has_same_fields
-from crossfuse.pipeline.data.holdout import ChosenRows, RowRange
-from crossfuse.pipeline.data.schema import Role, check_columns
-from crossfuse.pipeline.data.split import Split, count_split
-from crossfuse.pipeline.digest import digest
+from crossfuse.pipeline.config.schema import Config
+from crossfuse.pipeline.data.features.growth import has_same_fields
+from crossfuse.pipeline.data.features.roles import Role, check_columns
+from crossfuse.pipeline.data.loader.holdout import ChosenRows, RowRange
+from crossfuse.pipeline.data.loader.split import Split, count_split
+from crossfuse.pipeline.data.sources.dataset import Dataset
 from crossfuse.pipeline.errors import InputError
-from crossfuse.pipeline.nightly.cut import Cut, choose_cut
-from crossfuse.pipeline.nightly.ledger import Ledger
+from crossfuse.pipeline.nightly.day_split import DaySplit, split_day
+from crossfuse.pipeline.nightly.day_status import DayStatuses
 from crossfuse.pipeline.nightly.lineage import Champion, Lineage
-from crossfuse.pipeline.train.checkpoint import Checkpoint
+from crossfuse.pipeline.storage.checksummed import digest
+from crossfuse.pipeline.train.checkpoint.files import Checkpoint
+from crossfuse.pipeline.train.checkpoint.warm_start import WarmStart
 from crossfuse.pipeline.train.prepare import CheckedData, check_splits
-from crossfuse.pipeline.train.record import StoredRun, shaping_keys
-from crossfuse.pipeline.train.warm_start import WarmStart
+from crossfuse.pipeline.train.run_record import StoredRun, shaping_keys
 
 # A tag holds 8,000 characters.
 MOST_LISTED_DAYS = 400
@@ -33,11 +32,11 @@ class TooFewRowsError(Exception):
 
 @dataclass(frozen=True)
 class Candidate:
-    """It learns `days`, and is judged on `gate_day`. `full` says why it starts anew, if it does."""
+    """A model to train on `days` and judge on `gate_day`. `full` is why it starts anew, if so."""
 
     night: date
     settings: Config
-    ledger: Ledger
+    statuses: DayStatuses
     champion: Champion | None
     days: Sequence[date]
     gate_day: date
@@ -53,9 +52,9 @@ class Candidate:
 
     @cached_property
     def config(self) -> Config:
-        config, ledger = self.settings, self.ledger
-        folders = [folder for day in self.days for folder in ledger.ready[day].folders]
-        found = {"positive": ledger.target.positive, "task": ledger.target.task}
+        config, statuses = self.settings, self.statuses
+        folders = [folder for day in self.days for folder in statuses.ready[day].folders]
+        found = {"positive": statuses.target.positive, "task": statuses.target.task}
         data = config.data.model_copy(update={"train": folders, **found})
         train = config.train
         if self.parent:
@@ -70,10 +69,10 @@ class Candidate:
 
     @cached_property
     def key(self) -> str:
-        """The same inputs give the same key, which is how a rerun finds its run and verdict."""
-        days = {*self.days, self.gate_day, *([self._owed.day] if self._owed else [])}
-        inputs = [recipe(self.settings), self.parent and self.parent.version, str(self.cut)]
-        inputs += [f"{day} {self.ledger[day].stamp}" for day in sorted(days)]
+        """A hash of its inputs, by which a rerun finds its run and its verdict."""
+        days = {*self.days, self.gate_day, *([self._unlearnt.day] if self._unlearnt else [])}
+        inputs = [recipe(self.settings), self.parent and self.parent.version, self.cut.key]
+        inputs += [f"{day} {self.statuses[day].stamp}" for day in sorted(days)]
         return f"{self.night}-{digest(inputs)}"
 
     @property
@@ -89,18 +88,18 @@ class Candidate:
         }
 
     @cached_property
-    def cut(self) -> Cut:
-        """A day that the champion was judged on keeps its gate rows, which that never learnt."""
+    def cut(self) -> DaySplit:
+        """How the gate day's rows divide. If the champion was judged on it, its split stays."""
         earlier = self.champion.lineage.cut if self.champion else None
         if earlier is None or earlier.day != self.gate_day:
-            return choose_cut(self.gate_day, self.ledger.open(self.gate_day), self.config)
+            return split_day(self.gate_day, self.statuses.open(self.gate_day), self.config)
         return (
             earlier if self.parent else replace(earlier, trains_valid=self.config.train.epochs == 1)
         )
 
     def data(self) -> CheckedData:
         ranges = {day: self.cut.trained if day == self.gate_day else None for day in self.days}
-        ranges |= {self._owed.day: self._owed.owed} if self._owed else {}
+        ranges |= {self._unlearnt.day: self._unlearnt.unlearnt} if self._unlearnt else {}
         train, newest = self._choose(ranges), self._choose({self.gate_day: self.cut.valid})
         splits = {
             "train": self._count(*train, self.config.data.keep_negatives),
@@ -133,19 +132,19 @@ class Candidate:
         checkpoint = Checkpoint(stored.folder.checkpoints / outcome.checkpoint)
         earlier = stored.record.config["train"]
         return WarmStart(
-            stored.folder.blueprint,
+            stored.folder.spec,
             stored.record.blueprint,
             checkpoint,
-            lineage.table_steps * (earlier["table_optimizer"] == train.table_optimizer),
+            lineage.table_steps if earlier["table_optimizer"] == train.table_optimizer else 0,
             earlier["optimizer"] == train.optimizer,
         )
 
     def lineage(self, stored: StoredRun, start: WarmStart | None) -> Lineage:
         assert stored.record.outcome is not None
         before = self.parent.lineage if self.parent else Lineage()
-        unknown = [d for d in before.days if before.days[d] is None and self.ledger.is_good(d)]
+        unknown = [d for d in before.days if before.days[d] is None and self.statuses.is_good(d)]
         return Lineage(
-            before.days | {day: self.ledger[day].fingerprint for day in [*unknown, *self.days]},
+            before.days | {day: self.statuses[day].fingerprint for day in [*unknown, *self.days]},
             self.cut,
             before.last_full or self.gate_day,
             recipe(self.settings),
@@ -154,14 +153,14 @@ class Candidate:
         )
 
     @cached_property
-    def _owed(self) -> Cut | None:
+    def _unlearnt(self) -> DaySplit | None:
         """The rows that the parent was judged on, unless this candidate is judged on them too."""
         cut = self.parent.lineage.cut if self.parent else None
-        return cut if cut and cut.day != self.gate_day and self.ledger.has_rows_of(cut) else None
+        return cut if cut and cut.day != self.gate_day and self.statuses.has_rows_of(cut) else None
 
     def _choose(self, ranges: Mapping[date, RowRange | None]) -> tuple[Dataset, ChosenRows]:
-        """A day from before a column was added, or from after it went, reads it as null."""
-        days = {day: self.ledger.open(day) for day in sorted(ranges)}
+        """The days' files and row ranges. A column that a day lacks is read as null."""
+        days = {day: self.statuses.open(day) for day in sorted(ranges)}
         chosen = ChosenRows({f.path: r for day, r in ranges.items() if r for f in days[day].files})
         gate, champion = self.config.gate, self.champion
         roles: dict[str, Role] = {c: f.kind for c, f in (self.config.features or {}).items()}
@@ -175,18 +174,21 @@ class Candidate:
         return Dataset(self.settings.data.train[0], files), chosen
 
     def _count(self, dataset: Dataset, rows: ChosenRows, keep_negatives: float = 1) -> Split:
-        return count_split(dataset, self.ledger.target, rows, True, keep_negatives)
+        return count_split(dataset, self.statuses.target, rows, True, keep_negatives)
 
 
 def recipe(config: Config) -> str:
     """A hash of the settings that decide what is learnt, and how it is judged."""
     keys = {key: value for key, value in shaping_keys(config).items() if key != "checkpoint.path"}
+    # Stored keys depend on this hash, so a key that a later release added counts only when set.
+    if keys["train.table_l2_rows"] is None:
+        del keys["train.table_l2_rows"]
     warm = config.nightly.model_dump(include={"epochs", "table_rate_factor", "table_l2_factor"})
     return digest([keys, config.gate.model_dump(), warm])
 
 
 def obstacle_to_warm_start(champion: Champion, config: Config) -> str | None:
-    before, now = (o.effective_keys() for o in (champion.predictor.blueprint.options, config.model))
+    before, now = (o.effective_keys() for o in (champion.predictor.spec.options, config.model))
     changed = [key for key in now if before.get(key) != now[key] and key != "dropout"]
     if changed:
         return f"model.{changed[0]} has changed"
@@ -194,7 +196,7 @@ def obstacle_to_warm_start(champion: Champion, config: Config) -> str | None:
     if champion.predictor.stored_shapes != {name: weights.shape for name, weights in new.items()}:
         return "the model's code has changed"
     if not config.model.can_change_fields() and not has_same_fields(
-        champion.predictor.encoders, model_fields(config)[0]
+        champion.predictor.encoders, config.input_fields()[0]
     ):
         return f"the features have changed, and {config.model.type} can't follow that"
     return None

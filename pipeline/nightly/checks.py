@@ -11,9 +11,9 @@ from typing import Literal
 
 import numpy as np
 
-from crossfuse.pipeline.config_nightly import Check, ChecksConfig
+from crossfuse.pipeline.config.nightly import Check, ChecksConfig
+from crossfuse.pipeline.metrics.intervals import Estimate, Interval
 from crossfuse.pipeline.nightly.summary import Summary, Values
-from crossfuse.pipeline.paired import Estimate, Interval
 
 # In standard errors. Chance goes past it once in 16,000 tries.
 CHANCE = 4.0
@@ -39,7 +39,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Shift:
-    """One feature's figures, each beside the nearest good day's."""
+    """One feature's null share, drift and new ids, beside those of the most similar good day."""
 
     column: str
     nulls: float
@@ -51,7 +51,7 @@ class Shift:
 def check_day(
     day: Summary, recent: Sequence[Summary], features: Sequence[str], config: ChecksConfig
 ) -> tuple[list[Finding], list[Shift]]:
-    """`recent` is in the order of its dates."""
+    """Compares a day with the `recent` good days, which are in date order."""
     if not recent:
         return list(_copies(day, recent)), []
     findings = [*_schema(day, recent, features), *_copies(day, recent)]
@@ -72,7 +72,7 @@ def check_day(
 
 
 def check_signal(auc: Estimate, usual: Interval | None, label: str) -> list[Finding]:
-    """Flipped or shuffled labels can keep their rate. A candidate would learn them, and win."""
+    """Stops a day on which the champion ranks at about chance: its labels may be shuffled."""
     lead = max(usual.low - 0.5, 0) if usual else 0
     if auc.value + CHANCE * np.linalg.norm(auc.errors) >= 0.5 + SIGNAL_SHARE * lead:
         return []
@@ -82,7 +82,7 @@ def check_signal(auc: Estimate, usual: Interval | None, label: str) -> list[Find
 
 
 def softened(findings: Sequence[Finding], config: ChecksConfig) -> list[Finding]:
-    """With the stops first."""
+    """Turns the stops of `checks.warn_only` into warnings, and sorts the stops first."""
     found = [replace(f, level="warning") if f.check in config.warn_only else f for f in findings]
     return sorted(found, key=lambda finding: finding.level != "stop")
 
@@ -101,7 +101,7 @@ def _schema(day: Summary, recent: Sequence[Summary], features: Sequence[str]) ->
 
 
 def _copies(day: Summary, recent: Sequence[Summary]) -> Iterator[Finding]:
-    """A job that ran twice, or that passed on yesterday's files, would have rows learnt twice."""
+    """Finds files that copy others, as when a job ran twice. Their rows would be learnt twice."""
     seen = {f.footer_digest: f for other in recent if other.date < day.date for f in other.files}
     pairs = [(file, seen.setdefault(file.footer_digest, file)) for file in day.files]
     if copies := [(a, b) for a, b in pairs if a is not b and a.read_head() == b.read_head()]:
@@ -221,7 +221,7 @@ def _unseen(now: Values, usual: Sequence[Values]) -> float:
 
 
 def _distance(now: Values, usual: Values) -> float:
-    """From 0 to 1, less what chance explains.
+    """How far a feature has drifted, from 0 to 1, less what chance explains.
 
     For numbers it is Kolmogorov and Smirnov's, also without the zeros, which new units leave in
     place. For ids it is the share of the lookups that would have to move.

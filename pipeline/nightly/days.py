@@ -9,10 +9,10 @@ from zoneinfo import ZoneInfo
 
 from pyarrow.fs import FileInfo
 
-from crossfuse.pipeline.config import Config
-from crossfuse.pipeline.data.dataset import is_hidden
+from crossfuse.pipeline.config.schema import Config
+from crossfuse.pipeline.data.sources.dataset import is_hidden
 from crossfuse.pipeline.errors import InputError
-from crossfuse.pipeline.storage import Folder
+from crossfuse.pipeline.storage.locations import Folder
 
 NO_MARKER = "none"
 DAY, HOUR = timedelta(days=1), timedelta(hours=1)
@@ -109,7 +109,7 @@ class Calendar:
         return None
 
     def _hours_of(self, day: date) -> set[int]:
-        """A day on which the clocks go forward lacks one."""
+        """The day's local hours. A day on which the clocks go forward lacks one."""
         start, end = self._midnight(day), self._midnight(day + DAY)
         return {
             (start + HOUR * n).astimezone(self._zone).hour for n in range((end - start) // HOUR)

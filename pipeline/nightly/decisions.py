@@ -7,8 +7,8 @@ from datetime import date
 
 from crossfuse.pipeline.errors import InputError, RunError
 from crossfuse.pipeline.nightly.days import Day
-from crossfuse.pipeline.storage import Folder
-from crossfuse.pipeline.train.sealed import DamagedError, read_sealed, write_sealed
+from crossfuse.pipeline.storage.checksummed import DamagedError, read_checksummed, write_checksummed
+from crossfuse.pipeline.storage.locations import Folder
 
 DECISIONS_FILE = "decisions.json"
 
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Decisions:
-    """`accepted` has each day's stamp: other files may have a fault that nobody has looked at."""
+    """`accepted` has each day's stamp, so that accepting a day doesn't cover later files."""
 
     skipped: list[date] = field(default_factory=list)
     accepted: dict[date, str] = field(default_factory=dict)
@@ -26,7 +26,7 @@ class Decisions:
 def read_decisions(folder: Folder) -> Decisions:
     try:
         is_stored = DECISIONS_FILE in folder.names()
-        return read_sealed(folder, DECISIONS_FILE, Decisions) if is_stored else Decisions()
+        return read_checksummed(folder, DECISIONS_FILE, Decisions) if is_stored else Decisions()
     except DamagedError as error:
         raise RunError(f"{error}. Delete it, and repeat each --skip and --accept.") from None
 
@@ -47,4 +47,4 @@ def decide(
         if day not in days:
             log.warning(f"{day} has no files. Any that come will be skipped.")
     decisions.skipped = sorted({*decisions.skipped, *skip}.difference(accept))
-    write_sealed(folder, DECISIONS_FILE, decisions)
+    write_checksummed(folder, DECISIONS_FILE, decisions)

@@ -6,22 +6,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from crossfuse.pipeline.config_nightly import GateConfig
-from crossfuse.pipeline.metrics import LOWER_IS_BETTER, loss_name
-from crossfuse.pipeline.paired import CONFIDENCE, Amounts, Estimate, Interval, Rows
+from crossfuse.pipeline.config.nightly import GateConfig
+from crossfuse.pipeline.metrics.catalog import LOWER_IS_BETTER, TITLES, loss_name
+from crossfuse.pipeline.metrics.intervals import (
+    CONFIDENCE,
+    Estimate,
+    Interval,
+    LabelledRows,
+    NumericLabels,
+)
 
 # With fewer rows of a class than this, the intervals are rough, and a slice is not judged.
 FEW_ROWS = 30
 # On millions of rows every wobble of the mean score is significant. Within this it is no harm.
 CALIBRATION_MARGIN = 0.05
-NAMES = {
-    "logloss": "log loss",
-    "rmse": "RMSE",
-    "mae": "MAE",
-    "auc": "AUC",
-    "group_auc": "group AUC",
-    "calibration": "calibration",
-}
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Findings:
-    """For all rows, or for a slice. `metrics` is empty if there was too little to judge."""
+    """The comparisons on all rows, or on a slice. `metrics` is empty if there were too few."""
 
     rows: int
     positives: int
@@ -45,13 +43,13 @@ class Findings:
     @property
     def loss(self) -> tuple[str, Comparison]:
         name = loss_name(self.metrics)
-        return NAMES[name], self.metrics[name]
+        return TITLES[name], self.metrics[name]
 
 
 class Scored(NamedTuple):
     """Some rows, and each model's outputs for them."""
 
-    rows: Rows
+    rows: LabelledRows
     candidate: np.ndarray
     champion: np.ndarray | None
 
@@ -62,7 +60,7 @@ class Scored(NamedTuple):
 
 @dataclass(frozen=True)
 class Verdict:
-    """`caution` is set when the rows can show little."""
+    """The gate's decision. `caution` is set if there were too few rows to show much."""
 
     passed: bool
     reason: str
@@ -72,7 +70,7 @@ class Verdict:
 
 
 def judge(
-    rows: Rows,
+    rows: LabelledRows,
     candidate: np.ndarray,
     champion: np.ndarray | None,
     slices: Mapping[str, np.ndarray],
@@ -87,19 +85,15 @@ def judge(
     caution = None
     if rows.rarer_class < FEW_ROWS:
         kind = "positives" if 2 * unjudged.positives <= unjudged.rows else "negatives"
-        kind = "differing amounts" if isinstance(rows, Amounts) else kind
+        kind = "differing labels" if isinstance(rows, NumericLabels) else kind
         caution = (
             f"Too few {kind} to judge: {rows.rarer_class} in {unjudged.rows:,} rows. "
             "Only a gross fault would show."
         )
     if not np.isfinite(candidate).all():
-        return Verdict(
-            False, "The candidate diverged: some scores are not finite.", None, unjudged, {}
-        )
+        return Verdict(False, "The candidate diverged: a score is not finite.", None, unjudged, {})
     if not rows.rarer_class:
-        return Verdict(
-            False, "The gate's rows have only one class or amount.", caution, unjudged, {}
-        )
+        return Verdict(False, "The gate's rows have only one label value.", caution, unjudged, {})
 
     overall = _compare(rows, candidate, champion, CONFIDENCE)
     parts = {name: Scored(rows, candidate, champion).at(places) for name, places in slices.items()}
@@ -121,7 +115,7 @@ def judge(
 
 
 def _compare(
-    rows: Rows, candidate: np.ndarray, champion: np.ndarray | None, confidence: float
+    rows: LabelledRows, candidate: np.ndarray, champion: np.ndarray | None, confidence: float
 ) -> Findings:
     metrics = {}
     for name in rows.METRICS:
@@ -155,7 +149,9 @@ def _is_harm(name: str, own: Estimate, other: Estimate, confidence: float) -> bo
     return too_high or too_low
 
 
-def _floors(rows: Rows, logits: np.ndarray, overall: Findings, config: GateConfig) -> Iterator[str]:
+def _floors(
+    rows: LabelledRows, logits: np.ndarray, overall: Findings, config: GateConfig
+) -> Iterator[str]:
     auc, title, loss = overall.metrics["auc"].candidate, overall.loss[0], overall.loss[1].candidate
     if config.min_auc is not None and auc.value < config.min_auc:
         yield f"The AUC, {auc.value:.4f}, is below gate.min_auc, {config.min_auc:g}."
@@ -188,7 +184,7 @@ def _against_champion(
         for name, comparison in findings.metrics.items():
             if comparison.is_harm:
                 figures = _figures(comparison)
-                yield f"The {NAMES[name]}{place} is worse than the champion's: {figures}."
+                yield f"The {TITLES[name]}{place} is worse than the champion's: {figures}."
     if require_gain and (caution or loss.difference.high >= 0):
         yield f"gate.require_gain is set, and the gain in {title} is not clear: {_figures(loss)}."
 

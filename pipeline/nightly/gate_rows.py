@@ -7,15 +7,16 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from crossfuse.pipeline.config_nightly import GateConfig
-from crossfuse.pipeline.data.dataset import Dataset
-from crossfuse.pipeline.data.ids import distinct_ids, row_keys
-from crossfuse.pipeline.data.numbers import as_floats
-from crossfuse.pipeline.data.schema import family, fits
-from crossfuse.pipeline.data.split import Split
-from crossfuse.pipeline.metrics import sigmoid
+from crossfuse.pipeline.config.nightly import GateConfig
+from crossfuse.pipeline.data.features.ids import distinct_ids, row_keys
+from crossfuse.pipeline.data.features.numbers import as_floats
+from crossfuse.pipeline.data.features.roles import fits
+from crossfuse.pipeline.data.loader.split import Split
+from crossfuse.pipeline.data.sources.dataset import Dataset
+from crossfuse.pipeline.data.sources.schema import family
+from crossfuse.pipeline.metrics.intervals import LabelledRows, NumericLabels, labelled_rows
+from crossfuse.pipeline.metrics.mergeable import sigmoid
 from crossfuse.pipeline.nightly.gate import Scored
-from crossfuse.pipeline.paired import Amounts, Rows, labelled_rows
 from crossfuse.pipeline.serve.predictor import Predictor
 
 SLICES_PER_COLUMN = 12
@@ -27,9 +28,9 @@ TRAINER_TOLERANCE = 1e-3
 
 @dataclass(frozen=True)
 class ScoredRows:
-    """`request` has the first rows, raw."""
+    """The gate's rows with both models' outputs. `request` has the first rows, raw."""
 
-    rows: Rows
+    rows: LabelledRows
     candidate: np.ndarray
     champion: np.ndarray | None
     slices: dict[str, np.ndarray]
@@ -88,7 +89,7 @@ def read_gate_columns(dataset: Dataset, config: GateConfig) -> None:
 
 
 def serving_fault(model: Path, scored: ScoredRows, trainer_loss: float | None) -> str | None:
-    """`model` is the registered folder, which MLflow loads with the code that it carries."""
+    """Loads the registered folder as MLflow serves it, and says what is wrong, if anything."""
     import mlflow.pyfunc
 
     loss = scored.rows.loss(scored.candidate).value
@@ -100,7 +101,7 @@ def serving_fault(model: Path, scored: ScoredRows, trainer_loss: float | None) -
     except Exception as error:
         return f"The registered model fails when MLflow serves it: {error}"
     outputs = scored.candidate[: len(frame)]
-    if isinstance(scored.rows, Amounts):
+    if isinstance(scored.rows, NumericLabels):
         gap = np.abs(served - outputs).max() / (np.abs(scored.candidate).max() or 1)
     else:
         gap = np.abs(served - sigmoid(outputs)).max()
@@ -108,7 +109,7 @@ def serving_fault(model: Path, scored: ScoredRows, trainer_loss: float | None) -
 
 
 def readable_by(model: Predictor, raw: pa.RecordBatch) -> dict[str, pa.Array]:
-    """A column may have changed its kind since the champion was trained. To that it is null."""
+    """The model's columns, with nulls for any whose type has changed since it was trained."""
     return {
         column: raw[column] if fits(raw[column].type, role) else pa.nulls(len(raw))
         for column, role in model.encoders.roles.items()
@@ -116,7 +117,7 @@ def readable_by(model: Predictor, raw: pa.RecordBatch) -> dict[str, pa.Array]:
 
 
 def _numbered(keys: np.ndarray) -> np.ndarray:
-    """Each row without a group is a group of its own."""
+    """Numbers the groups from 0. Each row with a null key is a group of its own."""
     distinct, groups = np.unique(keys, return_inverse=True)
     groups[keys == 0] = len(distinct) + np.arange(np.count_nonzero(keys == 0))
     return groups
@@ -130,7 +131,7 @@ def _slice_values(column: str, values: pa.Array) -> pa.Array:
 
 
 def _slices(column: str, pieces: list[pa.Array]) -> dict[str, np.ndarray]:
-    """A column's commonest values or, for many different fractions, its quartiles."""
+    """The rows of a column's most common values or, for many distinct fractions, its quartiles."""
     if any(pa.types.is_floating(piece.type) for piece in pieces):
         numbers = np.concatenate([as_floats(column, piece) for piece in pieces])
         if (numbers % 1 > 0).any() and len(np.unique(numbers)) > SLICES_PER_COLUMN:

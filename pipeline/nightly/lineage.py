@@ -6,36 +6,32 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from crossfuse.pipeline.errors import RunError
-from crossfuse.pipeline.nightly.cut import Cut
+from crossfuse.pipeline.metrics.intervals import Interval
+from crossfuse.pipeline.nightly.day_split import DaySplit
 from crossfuse.pipeline.nightly.days import Calendar
-from crossfuse.pipeline.paired import Interval
 from crossfuse.pipeline.serve.predictor import Predictor
+from crossfuse.pipeline.storage.checksummed import DamagedError, parse_checksummed, with_checksum
 from crossfuse.pipeline.tracking import artifacts
 from crossfuse.pipeline.tracking.aliases import CHAMPION, Registry
 from crossfuse.pipeline.tracking.registry import open_model
 from crossfuse.pipeline.tracking.run import FOLDERS_FILE
-from crossfuse.pipeline.train.sealed import DamagedError, seal, unseal
-
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
-    from mlflow.entities import Run, RunInfo
+from crossfuse.pipeline.tracking.store import Client, Run, RunInfo
 
 LINEAGE_FILE = "lineage.json"
 
 
 @dataclass(frozen=True)
 class Lineage:
-    """A model's and its parents', back to the last full retrain.
+    """What a model and its parents have learnt, back to the last full retrain.
 
     `days` has each day's fingerprint, or None for a model that was trained by hand. `cut` marks
     the rows of the newest day that are still to be learnt. `recipe` is a hash of the settings.
     """
 
     days: dict[date, str | None] = field(default_factory=dict)
-    cut: Cut | None = None
+    cut: DaySplit | None = None
     last_full: date | None = None
     recipe: str | None = None
     folder: str | None = None
@@ -61,7 +57,7 @@ class Champion:
 
 @contextmanager
 def open_champion(registry: Registry, calendar: Calendar) -> Iterator[Champion | None]:
-    """Its files are fetched when they are first needed."""
+    """The champion, if there is one. Its files are fetched when they are first needed."""
     if (version := registry.aliases().get(CHAMPION)) is None:
         yield None
         return
@@ -75,14 +71,14 @@ def open_champion(registry: Registry, calendar: Calendar) -> Iterator[Champion |
         yield Champion(version, lineage, batch_size, lambda: stack.enter_context(open_model(uri)))
 
 
-def write_lineage(client: "MlflowClient", run: "RunInfo", lineage: Lineage) -> None:
-    artifacts.put(client, run, LINEAGE_FILE, seal(lineage))
+def write_lineage(client: Client, run: RunInfo, lineage: Lineage) -> None:
+    artifacts.put(client, run, LINEAGE_FILE, with_checksum(lineage))
 
 
-def read_lineage(client: "MlflowClient", run: "Run", calendar: Calendar) -> Lineage:
+def read_lineage(client: Client, run: Run, calendar: Calendar) -> Lineage:
     if contents := artifacts.get(client, run.info, LINEAGE_FILE):
         try:
-            return unseal(contents, f"{run.info.artifact_uri}/{LINEAGE_FILE}", Lineage)
+            return parse_checksummed(contents, f"{run.info.artifact_uri}/{LINEAGE_FILE}", Lineage)
         except DamagedError as error:
             raise RunError(f"{error}. Promote another version, or roll back.") from None
     folders = json.loads(artifacts.get(client, run.info, FOLDERS_FILE) or "[]")

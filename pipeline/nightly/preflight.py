@@ -5,10 +5,9 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 
-from crossfuse.pipeline.config import Config, DataConfig, OtherLabel
-from crossfuse.pipeline.data.dataset import open_dataset
-from crossfuse.pipeline.data.fields import model_fields
-from crossfuse.pipeline.data.target import Target
+from crossfuse.pipeline.config.schema import Config, DataConfig, OtherLabel
+from crossfuse.pipeline.data.features.target import Target
+from crossfuse.pipeline.data.sources.dataset import open_dataset
 from crossfuse.pipeline.errors import InputError, did_you_mean
 from crossfuse.pipeline.nightly.days import Day
 from crossfuse.pipeline.nightly.lineage import Champion
@@ -31,7 +30,8 @@ def check_config(config: Config, night: date) -> None:
             "`nightly` needs the config to list its features, so that a new column never slips "
             "in. `crossfuse init` writes them."
         )
-    model_fields(config)
+    config.input_fields()
+    config.warn_of_ignored_keys()
     if config.gate.share + data.valid_share >= 1:
         raise InputError("gate.share and data.valid_share leave no rows to train on. Lower one.")
     if first_day and night < first_day:
@@ -42,7 +42,7 @@ def check_config(config: Config, night: date) -> None:
 
 
 def check_column_names(config: Config, ready: Mapping[date, Day], night: date) -> None:
-    """A day may lack a column, which is then null. One that no day has is misspelt."""
+    """Refuses a column that no nearby day has. If only some days lack it, it is null there."""
     keys = dict.fromkeys(config.features or {}, "features")
     keys |= dict.fromkeys(config.gate.slices, "gate.slices")
     others = {config.gate.group: "gate.group", config.data.time: "data.time"}
@@ -77,7 +77,7 @@ def target_of(
 def _find_target(
     config: Config, champion: Champion | None, ready: Mapping[date, Day], night: date
 ) -> Target:
-    """The champion's classes hold, so that a day can't swap which one is positive."""
+    """The labels and their classes: the champion's, so that a day can't swap which is positive."""
     data = config.data
     if champion is not None:
         target = champion.predictor.target
@@ -88,7 +88,8 @@ def _find_target(
             for each, own in zip(target.each, wanted, strict=True)
         ):
             scored = (
-                f"{t.label!r}" + f" = {t.positive!r}" * (not t.is_regression) for t in target.each
+                repr(t.label) if t.is_regression else f"{t.label!r} = {t.positive!r}"
+                for t in target.each
             )
             raise InputError(
                 f"The champion scores {' and '.join(scored)}, and this config predicts something "

@@ -4,19 +4,17 @@ import base64
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
-from typing import TYPE_CHECKING
 
-from crossfuse.pipeline.credentials import redacted
-from crossfuse.pipeline.metrics import Scores, loss_name
+from crossfuse.pipeline.metrics.catalog import TITLES, loss_name
+from crossfuse.pipeline.metrics.mergeable import BinaryMetrics
 from crossfuse.pipeline.nightly.candidate import Candidate
-from crossfuse.pipeline.nightly.gate import FEW_ROWS, NAMES, Verdict
+from crossfuse.pipeline.nightly.day_status import DayStatus
+from crossfuse.pipeline.nightly.gate import FEW_ROWS, Verdict
 from crossfuse.pipeline.nightly.gate_rows import ScoredRows
-from crossfuse.pipeline.nightly.ledger import Checked
-from crossfuse.pipeline.pages import render
+from crossfuse.pipeline.reports.pages import render
+from crossfuse.pipeline.reports.plots import calibration_curves, trend_plot
+from crossfuse.pipeline.storage.credentials import redacted
 from crossfuse.pipeline.tracking.nights import Night
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 TREND_NIGHTS = 30
 
@@ -25,7 +23,7 @@ TREND_NIGHTS = 30
 class Report:
     name: str
     night: Night
-    checks: Mapping[date, Checked]
+    checks: Mapping[date, DayStatus]
     candidate: Candidate | None = None
     verdict: Verdict | None = None
     scored: ScoredRows | None = None
@@ -33,11 +31,10 @@ class Report:
     def html(self, earlier: Sequence[Night]) -> str:
         nights = [*earlier, self.night][-TREND_NIGHTS:]
         page = render(
-            __package__,
-            "report.html.jinja",
+            "night.html.jinja",
             **vars(self),
             nights=nights,
-            metric_names=NAMES,
+            metric_names=TITLES,
             few_rows=FEW_ROWS,
             loss=loss_name({name for night in nights for name in night.metrics}),
             calibration=self._calibration(),
@@ -48,12 +45,10 @@ class Report:
     def _calibration(self) -> str | None:
         if not (self.scored and self.verdict and "calibration" in self.verdict.overall.metrics):
             return None
-        from crossfuse.pipeline.tracking.plots import calibration_curves
-
         curves, rows = {}, self.scored.rows
         for name in ("candidate", "champion"):
             if (logits := getattr(self.scored, name)) is not None:
-                scores = Scores()
+                scores = BinaryMetrics()
                 scores.update(logits, rows.labels, rows.weights)
                 curves[name] = scores.calibration_curve()
         return _image(calibration_curves(curves))
@@ -63,12 +58,8 @@ def _trend(nights: Sequence[Night]) -> str | None:
     judged = [night for night in nights if "auc" in night.metrics]
     if len(judged) < 2:
         return None
-    from crossfuse.pipeline.tracking.plots import trend_plot
-
-    return _image(trend_plot(judged))
+    return _image(trend_plot([n.date for n in judged], [n.metrics for n in judged]))
 
 
-def _image(figure: "Figure") -> str:
-    from crossfuse.pipeline.tracking.plots import as_png
-
-    return f"data:image/png;base64,{base64.b64encode(as_png(figure)).decode()}"
+def _image(png: bytes | None) -> str | None:
+    return f"data:image/png;base64,{base64.b64encode(png).decode()}" if png else None

@@ -1,21 +1,19 @@
 """Removes old versions and checkpoints, but none that an alias or a warm start needs."""
 
-from crossfuse.pipeline.storage import Folder
+from crossfuse.pipeline.storage.locations import Folder
 from crossfuse.pipeline.tracking import artifacts
 from crossfuse.pipeline.tracking.aliases import Registry
 from crossfuse.pipeline.tracking.registry import ARTIFACT
-from crossfuse.pipeline.tracking.run import FOLDER_TAG
+from crossfuse.pipeline.tracking.store import FOLDER_TAG
 
 
 def prune(registry: Registry, runs: Folder, keep_versions: int) -> None:
-    """Only what `nightly` made is touched. Call it with the lock held, after a verdict."""
+    """Removes only what `nightly` made. Call it with the lock held, after a verdict."""
     client, aliased = registry.client, set(registry.aliases().values())
     versions = [version for version in registry.versions() if "days" in version.tags]
     # The latest candidate keeps its checkpoint too, in case it is promoted by hand.
     needed = [v for place, v in enumerate(versions) if place == 0 or str(v.version) in aliased]
-    folders = {
-        client.get_run(str(version.run_id)).data.tags.get(FOLDER_TAG, "") for version in needed
-    }
+    folders = {client.get_run(str(v.run_id)).data.tags.get(FOLDER_TAG, "") for v in needed}
     for name in set(runs.names()) - {Folder(folder).name for folder in folders}:
         (runs / name).remove()
     for version in versions[keep_versions:]:

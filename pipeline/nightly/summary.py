@@ -6,25 +6,18 @@ from dataclasses import dataclass
 from datetime import date
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from crossfuse.pipeline.config_features import FeatureConfig
-from crossfuse.pipeline.data.dataset import Dataset
-from crossfuse.pipeline.data.derived import TEXT_ROWS
-from crossfuse.pipeline.data.ids import distinct_ids, id_keys
-from crossfuse.pipeline.data.lists import as_vectors, list_items, split_lists
-from crossfuse.pipeline.data.numbers import as_floats
-from crossfuse.pipeline.data.parquet_file import DataFile
-from crossfuse.pipeline.data.sample import sample_rows
-from crossfuse.pipeline.data.schema import check_columns
-from crossfuse.pipeline.data.split import count_split
-from crossfuse.pipeline.data.target import Target
-from crossfuse.pipeline.data.text import Texts
-from crossfuse.pipeline.data.times import as_timestamps
+from crossfuse.pipeline.data.features.kinds import FeatureConfig
+from crossfuse.pipeline.data.features.roles import check_columns
+from crossfuse.pipeline.data.features.target import Target
+from crossfuse.pipeline.data.features.watched_values import watched_values
+from crossfuse.pipeline.data.loader.split import count_split
+from crossfuse.pipeline.data.sources.dataset import Dataset
+from crossfuse.pipeline.data.sources.parquet_file import DataFile
+from crossfuse.pipeline.data.sources.sample import sample_rows
 
-SAMPLE_ROWS, WATCHED_WORDS = 100_000, 32
-_AMOUNT = FeatureConfig.model_validate("number")
+SAMPLE_ROWS = 100_000
+_NUMBER = FeatureConfig.model_validate("number")
 
 
 @dataclass(frozen=True)
@@ -44,7 +37,7 @@ class Values:
 
 @dataclass(frozen=True)
 class Summary:
-    """`features` has those that the day's files store, and so not the folders' names."""
+    """A day's counts and samples. `features` leaves out columns that come from folder names."""
 
     date: date
     label: str
@@ -64,8 +57,8 @@ def summarise(
     watched = {column: f for column, f in features.items() if column in dataset.columns}
     check_columns(dataset, target.roles | {column: f.role for column, f in watched.items()})
     split = count_split(dataset, target)
-    # An amount is watched as a feature is.
-    watched |= {each.label: _AMOUNT for each in target.each if each.is_regression}
+    # A numeric label is watched as a feature is.
+    watched |= {each.label: _NUMBER for each in target.each if each.is_regression}
     stored = [column for column in watched if column in dataset.files[0].schema.names]
     pieces: dict[str, list[np.ndarray]] = defaultdict(list)
     nulls, rows = dict.fromkeys(stored, 0), 0
@@ -73,7 +66,7 @@ def summarise(
         rows += len(raw)
         with file.named_in_errors():
             for column in stored:
-                present, absent = _present(column, raw[column], watched[column])
+                present, absent = watched_values(column, raw[column], watched[column])
                 pieces[column].append(present)
                 nulls[column] += absent
     values = {
@@ -103,29 +96,4 @@ def read_whole(dataset: Dataset, features: Mapping[str, FeatureConfig]) -> None:
         with file.named_in_errors():
             for raw in file.read(group, columns):
                 for column in columns:
-                    _present(column, raw[column], features[column])
-
-
-def _present(column: str, values: pa.Array, feature: FeatureConfig) -> tuple[np.ndarray, int]:
-    """The values that aren't null, and how many rows have none."""
-    kind = feature.kind
-    if kind == "time":
-        # Only its nulls are watched. Times are new each day, and a sample's hours are not even.
-        values = pc.multiply(pc.hour(as_timestamps(column, values)), 0)
-    elif feature.separator:
-        values = split_lists(column, values, feature.separator)
-    elif feature.length:
-        values = pa.array(np.linalg.norm(as_vectors(column, values, feature.length), axis=0))
-    if feature.field_kind == "number":
-        numbers = as_floats(column, values)
-        return numbers[~np.isnan(numbers)], int(np.isnan(numbers).sum())
-    if kind == "text":
-        # Most texts are new each day, so their first words are what is compared.
-        pieces = (values[start : start + TEXT_ROWS] for start in range(0, len(values), TEXT_ROWS))
-        values = pa.concat_arrays([Texts(column, piece).tokens(WATCHED_WORDS) for piece in pieces])
-        kind = "ids"
-    items, lengths = list_items(values) if kind == "ids" else (values, None)
-    ids, places = distinct_ids(column, items)
-    is_valid = ids.is_valid().to_numpy(zero_copy_only=False)[places]
-    absent = ~is_valid if lengths is None else lengths == 0
-    return id_keys(ids)[places][is_valid], int(absent.sum())
+                    watched_values(column, raw[column], features[column])

@@ -7,7 +7,7 @@ from typing import Any
 
 import requests
 
-from crossfuse.pipeline.credentials import WEBHOOK_VARIABLE
+from crossfuse.pipeline.storage.credentials import WEBHOOK_VARIABLE
 
 TIMEOUT_SECONDS = 10
 

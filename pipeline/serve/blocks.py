@@ -9,7 +9,7 @@ TABLE_FILES = "tables-"
 
 
 class Block(NamedTuple):
-    """The top left corner of a rectangle of a table's weights, or of one optimizer `state`."""
+    """Identifies a rectangle of a table's weights or optimizer `state`, by its top left corner."""
 
     state: str
     table: int
@@ -27,5 +27,5 @@ class Block(NamedTuple):
 
 
 def stored_width(width: int) -> int:
-    """A fused kernel's width must be a multiple of 4. The extra columns are never used."""
+    """Rounds a width up to the multiple of 4 that FBGEMM needs. The padding is never used."""
     return -(-width // 4) * 4

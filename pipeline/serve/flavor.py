@@ -8,17 +8,17 @@ import pandas as pd
 from mlflow.exceptions import MlflowException
 from mlflow.protos.databricks_pb2 import INVALID_PARAMETER_VALUE
 
-from crossfuse.pipeline import limits
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.serve.frames import columns_of
 from crossfuse.pipeline.serve.predictor import Predictor
+from crossfuse.pipeline.system import limits
 
 # The scoring server sets it. A batch in a caller's own process has no limit.
 SERVER_VARIABLE = "_MLFLOW_IS_IN_SERVING_ENVIRONMENT"
 
 
 class BadRowsError(MlflowException, ValueError):
-    """MLflow's server gives the message of only its own errors."""
+    """An InputError as an MlflowException, the only kind whose message the server shows."""
 
 
 class FrameScorer:

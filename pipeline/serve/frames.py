@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from crossfuse.pipeline.data.flat import flat_columns, is_plain
-from crossfuse.pipeline.data.ids import distinct_ids
-from crossfuse.pipeline.data.schema import Role, check_type, family
-from crossfuse.pipeline.data.sizes import check_sizes
+from crossfuse.pipeline.data.features.ids import distinct_ids
+from crossfuse.pipeline.data.features.roles import Role, check_type
+from crossfuse.pipeline.data.sources.flat import flat_columns, is_plain
+from crossfuse.pipeline.data.sources.schema import family
+from crossfuse.pipeline.data.sources.sizes import check_sizes
 from crossfuse.pipeline.errors import InputError, did_you_mean
 
 _USUAL = {
@@ -60,12 +61,9 @@ def parents(column: str) -> list[str]:
 
 
 def _opened(rows: Any) -> tuple[list[str], Callable[[str], Any]]:
-    """The columns' names, and how to get one."""
+    """The column names of a caller's table, and a function that gets a column by name."""
     if isinstance(rows, pd.DataFrame):
-        names = rows.columns.tolist()
-        places = {name: place for place, name in enumerate(names)}
-        # The public way builds a Series for each column, which takes longer than scoring a row.
-        return names, lambda name: rows._get_column_array(places[name])
+        return rows.columns.tolist(), lambda name: rows[name].values
     if isinstance(rows, pa.Table | pa.RecordBatch):
         return rows.column_names, rows.column
     if type(rows).__module__.startswith("polars.") and hasattr(rows, "get_column"):
@@ -82,7 +80,7 @@ def _opened(rows: Any) -> tuple[list[str], Callable[[str], Any]]:
 
 
 def _field(structs: Any, column: str, path: str) -> Any:
-    """A field that no row has is null, since JSON leaves out what it doesn't know."""
+    """One field of a column of structs or dicts. It is null where a row lacks it."""
     if isinstance(structs, pa.Array | pa.ChunkedArray):
         whole = structs.combine_chunks() if isinstance(structs, pa.ChunkedArray) else structs
         if pa.types.is_struct(whole.type):
@@ -94,7 +92,7 @@ def _field(structs: Any, column: str, path: str) -> Any:
             if _is_null(value):
                 return None
             raise InputError(
-                f"Column {column!r} is a field of an object, and a row has {value!r:.40}."
+                f"Column {column!r} is an object's field, and a row has {value!r:.40}."
             )
         outer = next((parent for parent in parents(path) if parent in value), None)
         return inside(value[outer], path[len(outer) + 1 :]) if outer else value.get(path)

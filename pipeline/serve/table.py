@@ -12,7 +12,7 @@ from crossfuse.pipeline.serve.blocks import COLUMN_SCALES, ROW_SCALES, TABLE_FIL
 
 
 def map_tables(folder: Path, count: int) -> list["StoredTable"]:
-    """Memory-mapped, so only the rows that are looked up are ever read."""
+    """Memory-maps a model's tables, so that only the rows that are looked up are ever read."""
     blocks: dict[int, dict[Block, np.ndarray]] = defaultdict(dict)
     for path in folder.glob(f"{TABLE_FILES}*.safetensors"):
         for key, values in safetensors.torch.load_file(path).items():
@@ -35,7 +35,7 @@ class StoredTable:
 
     def is_whole(self, rows: int, width: int) -> bool:
         sizes = self.codes.size, self.row_scales.size, self.column_scales.size
-        return sizes == (rows * width, rows * self.is_int8, width * self.is_int8)
+        return sizes == ((rows * width, rows, width) if self.is_int8 else (rows * width, 0, 0))
 
     def rows(self, ids: np.ndarray) -> NDArray[np.float32]:
         if self._only is not None:

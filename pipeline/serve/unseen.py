@@ -1,11 +1,11 @@
-"""Notices a column whose ids the model doesn't know, as when they are spelt another way."""
+"""Warns of a column whose ids are mostly new to the model, as when they are spelled differently."""
 
 import logging
 
 import numpy as np
 import pyarrow as pa
 
-from crossfuse.pipeline.data.encoders import UNSEEN_ROW, Encoders
+from crossfuse.pipeline.data.features.encoders import UNSEEN_ROW, Encoders
 
 # The share of unseen ids must be this far above training's, over at least this many lookups.
 MARGIN = 0.5

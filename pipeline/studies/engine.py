@@ -16,24 +16,19 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 
-from crossfuse.pipeline.credentials import for_workers
+from crossfuse.pipeline.cluster import session
+from crossfuse.pipeline.cluster.capacity import Workers, live_nodes, wait_for_a_node, wanted_workers
+from crossfuse.pipeline.cluster.shared_paths import check_nodes
 from crossfuse.pipeline.errors import RunError
-from crossfuse.pipeline.memory import host_memory
-from crossfuse.pipeline.storage import Folder
+from crossfuse.pipeline.storage.credentials import for_workers
+from crossfuse.pipeline.storage.locations import Folder
 from crossfuse.pipeline.studies.study import Study, Trial
 from crossfuse.pipeline.studies.trainable import attempt
 from crossfuse.pipeline.studies.trial_run import TrialRun
-from crossfuse.pipeline.train.capacity import Workers, live_nodes, wait_for_a_node, wanted_workers
-from crossfuse.pipeline.train.cluster import (
-    check_local_machine,
-    environment,
-    keeping_handler,
-    ray_session,
-)
-from crossfuse.pipeline.train.job import local_paths
-from crossfuse.pipeline.train.run_folder import RunFolder
-from crossfuse.pipeline.train.tables import check_device_options
-from crossfuse.pipeline.train.visibility import check_nodes
+from crossfuse.pipeline.system.memory import host_memory
+from crossfuse.pipeline.tables.description import check_device_options
+from crossfuse.pipeline.train.checkpoint.run_folder import RunFolder
+from crossfuse.pipeline.train.training_setup import local_paths
 
 MOST_PARALLEL, BYTES_PER_TRIAL = 4, 4 << 30
 # From this epoch on, and at each double of it, the worse half of the trials is stopped.
@@ -51,16 +46,16 @@ log = logging.getLogger(__name__)
 def run_trials(
     study: Study, trials: Sequence[Trial], parallel: int | None, minutes: float | None = None
 ) -> None:
-    """Gives each trial its ending, except those that had not begun after `minutes`."""
+    """Runs the trials and sets each one's result, but starts none after `minutes`."""
     first: dict[Folder, Trial] = {}
-    waiting = [t for t in trials if t.ending is None and first.setdefault(t.folder, t) is t]
+    waiting = [t for t in trials if t.result is None and first.setdefault(t.folder, t) is t]
     for trial in waiting:
-        check_local_machine(trial.data.config)
-    if done := sum(trial.ending is not None for trial in trials):
+        session.check_local_machine(trial.data.config)
+    if done := sum(trial.result is not None for trial in trials):
         log.info(f"{done} of the {len(trials)} runs had already ended.")
     if waiting:
         cluster = study.config.cluster
-        with ray_session(
+        with session.ray_session(
             cluster.workers or cluster.min_workers, *{t.data.config.model.type for t in waiting}
         ):
             wait_for_a_node(cluster)
@@ -68,7 +63,7 @@ def run_trials(
                 study, waiting, *_places(wanted_workers(cluster), parallel, len(waiting)), minutes
             )
     for trial in trials:
-        trial.ending = trial.ending or first[trial.folder].ending
+        trial.result = trial.result or first[trial.folder].result
 
 
 def _places(workers: Workers, parallel: int | None, trials: int) -> tuple[Workers, int]:
@@ -139,25 +134,25 @@ class _Driver(Searcher, tune.Callback):
 
     def suggest(self, trial_id: str) -> Any:
         if not self._waiting or (
-            time.monotonic() > self._deadline and not self._waiting[-1].is_spared
+            time.monotonic() > self._deadline and not self._waiting[-1].runs_to_end
         ):
             return Searcher.FINISHED
         trial = self._waiting.pop()
         with self._keeping_errors():
-            stored, job = self._study.start(trial, self._workers.count, self._workers.use_gpu)
-            self.running[trial_id] = TrialRun(trial, stored, job)
-        return {"job": pickle.dumps(job), "is_spared": trial.is_spared}
+            stored, setup = self._study.start(trial, self._workers.count, self._workers.use_gpu)
+            self.running[trial_id] = TrialRun(trial, stored, setup)
+        return {"job": pickle.dumps(setup), "is_spared": trial.runs_to_end}
 
     def on_trial_result(self, *_: Any, trial: Any = None, result: Any = None, **__: Any) -> None:
         """Tune calls this as the searcher's too, without a `trial`."""
         if trial is not None and trial.trial_id in self.running:
             with self._keeping_errors():
                 for event in pickle.loads(result["events"]):
-                    self.running[trial.trial_id].hear(event)
+                    self.running[trial.trial_id].on_event(event)
 
     def on_trial_complete(self, *_: Any, trial: Any = None, **__: Any) -> None:
         running = self.running.pop(trial.trial_id, None) if trial is not None else None
-        if running is not None and running.trial.ending is None:
+        if running is not None and running.trial.result is None:
             with self._keeping_errors():
                 running.stop()
 
@@ -167,7 +162,7 @@ class _Driver(Searcher, tune.Callback):
 
     @contextmanager
     def _keeping_errors(self) -> Iterator[None]:
-        """Tune would wrap an error in one of its own."""
+        """Keeps an error in `self.error`, since Tune would wrap it in one of its own."""
         try:
             yield
         except Exception as error:
@@ -203,8 +198,8 @@ def _quietly() -> Iterator[None]:
     logger.setLevel(logging.CRITICAL)
     try:
         with (
-            environment(_QUIET_TUNE),
-            keeping_handler(signal.SIGUSR1),
+            session.environment(_QUIET_TUNE),
+            session.keeping_handler(signal.SIGUSR1),
             warnings.catch_warnings(),
             redirect_stdout(io.StringIO()),
         ):

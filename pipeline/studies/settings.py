@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from crossfuse.pipeline.config import Config
-from crossfuse.pipeline.config_file import parse_value
+from crossfuse.pipeline.config.file import parse_value
+from crossfuse.pipeline.config.schema import Config
 from crossfuse.pipeline.errors import InputError
 
 MOST_RUNS = 10_000
@@ -47,13 +47,13 @@ _MODEL_SPACE: Space = {
 
 
 @dataclass(frozen=True)
-class Setting:
+class Combination:
     """Some keys' values, each as the text of an override."""
 
     values: dict[str, str]
 
     @classmethod
-    def of(cls, values: Mapping[str, Any]) -> "Setting":
+    def of(cls, values: Mapping[str, Any]) -> "Combination":
         return cls({key: _as_text(value) for key, value in values.items()})
 
     @property
@@ -77,17 +77,15 @@ def parse_sweeps(sweeps: Sequence[str]) -> dict[str, list[Any]]:
     return space
 
 
-def combinations(space: Space, each: int) -> list[Setting]:
-    """`each` is the number of runs that a combination takes."""
+def combinations(space: Space, each: int) -> list[Combination]:
+    """Every combination of the space's values. `each` is the number of runs that one takes."""
     if (runs := each * int(np.prod([len(v) for v in space.values()], dtype=float))) > MOST_RUNS:
         raise InputError(f"That makes {runs:,} runs, and the limit is {MOST_RUNS:,}.")
-    return [
-        Setting.of(dict(zip(space, values, strict=True))) for values in product(*space.values())
-    ]
+    return [Combination.of(dict(zip(space, own, strict=True))) for own in product(*space.values())]
 
 
 def default_space(config: Config) -> dict[str, Sequence[Any]]:
-    """Rates and the penalty lie around the config's own. Only keys with an effect are searched."""
+    """The search space for a config: rates and the penalty around its own, and model keys."""
     keys = config.model.effective_keys()
     space: dict[str, Sequence[Any]] = {
         key: [float(f"{factor * getattr(config.train, key[6:]):.3g}") for factor in factors]
@@ -101,14 +99,14 @@ def default_space(config: Config) -> dict[str, Sequence[Any]]:
     return space | {f"model.{key}": values for key, values in _MODEL_SPACE.items() if key in keys}
 
 
-def draws(space: Space, seed: int) -> Iterator[Setting]:
-    """Each key goes through all of its values, shuffled, before it repeats one."""
+def draws(space: Space, seed: int) -> Iterator[Combination]:
+    """Random combinations. Each key goes through all of its values before it repeats one."""
     random = np.random.default_rng(seed)
     decks: dict[str, list[Any]] = {key: [] for key in space}
     while True:
         for key, deck in decks.items():
             deck += [] if deck else [space[key][n] for n in random.permutation(len(space[key]))]
-        yield Setting.of({key: deck.pop() for key, deck in decks.items()})
+        yield Combination.of({key: deck.pop() for key, deck in decks.items()})
 
 
 def _as_text(value: Any) -> str:

@@ -10,9 +10,15 @@ import numpy as np
 import safetensors.numpy
 from scipy.stats import t as student
 
-from crossfuse.pipeline.paired import CONFIDENCE, Estimate, Interval, Rows, labelled_rows
+from crossfuse.pipeline.metrics.intervals import (
+    CONFIDENCE,
+    Estimate,
+    Interval,
+    LabelledRows,
+    labelled_rows,
+)
 from crossfuse.pipeline.studies.study import Trial
-from crossfuse.pipeline.train.job import SAMPLE_FILE
+from crossfuse.pipeline.train.training_setup import SAMPLE_FILE
 
 _DECIDED = ("precision", "recall", "f1")
 
@@ -25,11 +31,9 @@ class Measure:
     errors: np.ndarray
 
     def __sub__(self, other: "Measure") -> "Measure":
-        """A run that failed leaves its seed without a pair. It then meets the other's mean."""
+        """The difference by seed. A seed that `other` lacks is compared with its mean."""
         usual = float(np.mean([*other.by_seed.values()]))
-        gaps = {
-            seed: value - other.by_seed.get(seed, usual) for seed, value in self.by_seed.items()
-        }
+        gaps = {seed: own - other.by_seed.get(seed, usual) for seed, own in self.by_seed.items()}
         return Measure(gaps, self.errors - other.errors)
 
     def interval(self) -> Interval:
@@ -43,21 +47,19 @@ class Measure:
 
 
 def measures(trials: Sequence[Trial]) -> dict[str, Measure]:
-    """Of one setting's finished trials: on the test rows, or else on the validation rows."""
+    """The metrics of one setting's finished trials: on the test rows, or else on validation."""
     found: dict[str, dict[int, Estimate]] = {}
     for trial in trials:
-        assert trial.ending is not None
+        assert trial.result is not None
         name = held_out(trial)
-        split, sample = (
-            trial.data.splits[name],
-            safetensors.numpy.load(trial.folder.read(SAMPLE_FILE)),
-        )
+        split = trial.data.splits[name]
+        sample = safetensors.numpy.load(trial.folder.read(SAMPLE_FILE))
         rows = labelled_rows(split.target.is_regression, sample["labels"], sample["weights"])
         own = estimates(rows, sample["outputs"], float(sample["threshold"][0]))
         # The value is that of all the rows, and its error is smaller than the sample's.
         share = (len(rows.labels) / split.rows) ** 0.5
         for metric, estimate in own.items():
-            if (value := trial.ending.metrics.get(f"{name}_{metric}")) is not None:
+            if (value := trial.result.metrics.get(f"{name}_{metric}")) is not None:
                 by_seed = found.setdefault(metric, {})
                 by_seed[trial.data.config.train.seed] = Estimate(value, share * estimate.errors)
     return {metric: over_seeds(by_seed) for metric, by_seed in found.items()}
@@ -68,7 +70,7 @@ def over_seeds(by_seed: dict[int, Estimate]) -> Measure:
     return Measure({seed: estimate.value for seed, estimate in by_seed.items()}, errors)
 
 
-def estimates(rows: Rows, outputs: np.ndarray, threshold: float) -> dict[str, Estimate]:
+def estimates(rows: LabelledRows, outputs: np.ndarray, threshold: float) -> dict[str, Estimate]:
     # The reader interleaves the classes of a file that is sorted by label. This undoes that.
     order = np.argsort(rows.labels.astype(np.float32), kind="stable")
     rows, outputs = rows[order], outputs[order]

@@ -8,31 +8,33 @@ from typing import Any
 
 from ray import tune
 
-from crossfuse.pipeline.errors import InputError, RunError
-from crossfuse.pipeline.metrics import as_loss
-from crossfuse.pipeline.stack import installed_stack
-from crossfuse.pipeline.train.capacity import Workers
+from crossfuse.models.catalog import own_package
+from crossfuse.pipeline.cluster.capacity import Workers
+from crossfuse.pipeline.cluster.failures import WorkerError, with_notes
+from crossfuse.pipeline.cluster.recovery import Recovery
+from crossfuse.pipeline.errors import InputError, RunError, full_traceback
+from crossfuse.pipeline.metrics.catalog import as_loss
+from crossfuse.pipeline.system.versions import installed_versions
 from crossfuse.pipeline.train.events import EpochEnded, Event, Outcome, Started
-from crossfuse.pipeline.train.job import Job
-from crossfuse.pipeline.train.recovery import Recovery
+from crossfuse.pipeline.train.training_setup import TrainingSetup
 
 
 @dataclass(frozen=True)
 class Failed:
-    """It is reported and not raised, so that the process lives on for the next trial."""
+    """A trial's error. It is reported, not raised, so the process lives on for the next trial."""
 
     error: InputError | RunError
 
 
 def best_epoch_in(event: Event | Failed) -> EpochEnded | None:
-    """A resumed trial's earlier epochs come with its start."""
+    """The latest best epoch that an event tells of. `Started` has a resumed trial's history."""
     told = event.history if isinstance(event, Started) else [event]
     return next((e for e in reversed(told) if isinstance(e, EpochEnded) and e.is_best), None)
 
 
 def attempt(config: dict[str, Any], workers: Workers, variables: dict[str, str]) -> None:
     os.environ.update(variables)
-    job: Job = pickle.loads(config["job"])
+    setup: TrainingSetup = pickle.loads(config["job"])
     unsent: list[Event | Failed] = []
     losses: list[float] = []
 
@@ -40,7 +42,7 @@ def attempt(config: dict[str, Any], workers: Workers, variables: dict[str, str])
         unsent.append(event)
         standing = {}
         if best := best_epoch_in(event):
-            losses.append(as_loss(job.monitor, best.valid[job.monitor] or 0.0))
+            losses.append(as_loss(setup.monitor, best.valid[setup.monitor] or 0.0))
         if isinstance(event, EpochEnded) and losses:
             standing = {"epoch": event.epoch, "loss": losses[-1]}
         # Each report waits for the driver.
@@ -50,28 +52,32 @@ def attempt(config: dict[str, Any], workers: Workers, variables: dict[str, str])
 
     try:
         if workers.count == 1:
-            _train_here(job, workers, report)
+            _train_here(setup, workers, report)
         else:
-            Recovery(job, workers, report).run()
+            Recovery(setup, workers, report).run()
     except (InputError, RunError) as error:
+        error.add_note(full_traceback(error))
         report(Failed(error))
+    except Exception as error:
+        failure = WorkerError.of(error, own_package(setup.config.model.type))
+        if failure.may_pass:
+            raise
+        report(Failed(with_notes(RunError(f"Training failed: {failure}."), [failure])))
 
 
-def _train_here(job: Job, workers: Workers, report: Callable[[Event], None]) -> None:
-    """Starting a Ray Train worker would take longer than most small trials do."""
-    if problems := installed_stack().problems(workers.use_gpu):
+def _train_here(setup: TrainingSetup, workers: Workers, report: Callable[[Event], None]) -> None:
+    """Trains in this process. Starting a Ray Train worker takes longer than most small trials."""
+    if problems := installed_versions().problems(workers.use_gpu):
         raise RunError(problems[0])
     import torch
     import torch.distributed as dist
 
+    from crossfuse.pipeline.system.hardware import join_alone, share_cores
     from crossfuse.pipeline.train.loop import run_training
-    from crossfuse.pipeline.train.machine import share_cores
 
     device = torch.device("cuda", 0) if workers.use_gpu else torch.device("cpu")
     threads, readers = share_cores(workers.cpus_each, device)
     torch.set_num_threads(threads)
     if not dist.is_initialized():
-        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-        backend = "nccl" if workers.use_gpu else "gloo"
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    run_training(job, device, report, readers)
+        join_alone(device)
+    run_training(setup, device, report, readers)

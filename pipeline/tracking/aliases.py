@@ -18,7 +18,7 @@ MAX_TAG_LENGTH = 2000
 
 
 @dataclass(frozen=True)
-class Choice:
+class ManualChoice:
     """A person made `version` the champion. The nights up to `through` must not undo that."""
 
     version: str
@@ -46,10 +46,10 @@ class Registry:
         model = self._model()
         return {alias: str(version) for alias, version in model.aliases.items()} if model else {}
 
-    def choice(self) -> Choice | None:
+    def choice(self) -> ManualChoice | None:
         model = self._model()
         return (
-            Choice(**json.loads(model.tags[CHOICE_TAG]))
+            ManualChoice(**json.loads(model.tags[CHOICE_TAG]))
             if model and CHOICE_TAG in model.tags
             else None
         )
@@ -58,11 +58,11 @@ class Registry:
         return self.client.get_model_version(self.name, version)
 
     def versions(self) -> "list[ModelVersion]":
-        """The newest first."""
+        """The model's versions, the newest first."""
         found = every_page(self.client.search_model_versions, f"name = {self.name!r}")
         return sorted(found, key=lambda version: -int(version.version))
 
-    def has_reigned(self, uri: str) -> bool:
+    def was_champion(self, uri: str) -> bool:
         """Whether a version is the champion, or was one. One that was deleted counts as such."""
         version, known = uri.rpartition("/")[2], {str(v.version): v.tags for v in self.versions()}
         if version not in known or known[version].get("verdict") == "rolled_back":
@@ -74,8 +74,8 @@ class Registry:
         for key, text in tags.items():
             self.client.set_model_version_tag(self.name, version, key, text[:MAX_TAG_LENGTH])
 
-    def promote(self, version: str, replaces: str | None, choice: Choice | None) -> bool:
-        """For a night. False if a person has moved the alias since it read `replaces` and `choice`.
+    def promote(self, version: str, replaces: str | None, choice: ManualChoice | None) -> bool:
+        """Moves the champion for a night. False if a person has moved it since the night began.
 
         MLflow can't compare and swap. A person's choice is recorded before the alias moves, so one
         that lands between our look and our move is seen afterwards, and put back.
@@ -83,7 +83,7 @@ class Registry:
         aliases = self.aliases()
         if (aliases.get(CHAMPION), self.choice()) != (replaces, choice):
             return False
-        self._crown(version, replaces)
+        self._set_champion(version, replaces)
         if (latest := self.choice()) == choice:
             return True
         assert latest is not None
@@ -96,10 +96,10 @@ class Registry:
         self._record(version, through)
         self.tag(version, {"verdict": "promoted", "reason": "Promoted by hand."})
         if champion != version:
-            self._crown(version, champion)
+            self._set_champion(version, champion)
 
     def roll_back(self, through: str) -> None:
-        """`previous` steps back too, so that a second rollback doesn't return to the bad model."""
+        """Restores `previous`, which steps back too, so a second rollback goes further back."""
         aliases = self.aliases()
         if (champion := aliases.get(CHAMPION)) is None:
             raise InputError(f"{self.name} has no champion to roll back.")
@@ -117,7 +117,7 @@ class Registry:
         self.tag(champion, {"verdict": "rolled_back"})
         self._point(PREVIOUS, self._replaced(earlier))
 
-    def _crown(self, version: str, replaces: str | None) -> None:
+    def _set_champion(self, version: str, replaces: str | None) -> None:
         if replaces is not None:
             self.tag(version, {"replaced": replaces})
             self._point(PREVIOUS, replaces)
@@ -130,7 +130,7 @@ class Registry:
         return replaced if replaced in usable else None
 
     def _record(self, version: str, through: str) -> None:
-        choice = json.dumps(asdict(Choice(version, through, time.time())))
+        choice = json.dumps(asdict(ManualChoice(version, through, time.time())))
         self.client.set_registered_model_tag(self.name, CHOICE_TAG, choice)
 
     def _point(self, alias: str, version: str | None) -> None:

@@ -2,18 +2,14 @@
 
 import tempfile
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
-from crossfuse.pipeline.storage import Folder
-
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
-    from mlflow.entities import RunInfo
+from crossfuse.pipeline.storage.locations import Folder
+from crossfuse.pipeline.tracking.store import Client, RunInfo
 
 
-def put(client: "MlflowClient", run: "RunInfo", name: str, contents: bytes) -> None:
+def put(client: Client, run: RunInfo, name: str, contents: bytes) -> None:
     path = PurePosixPath(name)
     if folder := _as_folder(run.artifact_uri):
         folder.write(name, contents)
@@ -24,7 +20,7 @@ def put(client: "MlflowClient", run: "RunInfo", name: str, contents: bytes) -> N
         client.log_artifact(run.run_id, f"{scratch}/{path.name}", parent)
 
 
-def get(client: "MlflowClient", run: "RunInfo", name: str) -> bytes | None:
+def get(client: Client, run: RunInfo, name: str) -> bytes | None:
     """A file at the top of the run's artifacts, if it is there."""
     if folder := _as_folder(run.artifact_uri):
         return folder.read(name) if name in folder.names() else None
@@ -34,7 +30,7 @@ def get(client: "MlflowClient", run: "RunInfo", name: str) -> bytes | None:
         return Path(client.download_artifacts(run.run_id, name, scratch)).read_bytes()
 
 
-def remove_folder(client: "MlflowClient", run: "RunInfo", name: str) -> None:
+def remove_folder(client: Client, run: RunInfo, name: str) -> None:
     if folder := _as_folder(run.artifact_uri):
         (folder / name).remove()
         return
@@ -44,7 +40,7 @@ def remove_folder(client: "MlflowClient", run: "RunInfo", name: str) -> None:
 
 
 def fetch(uri: str, into: Path, tracking_uri: str | None = None) -> Path:
-    """A local folder is used where it is."""
+    """Downloads an artifact folder, and gives its path. A local one is used where it is."""
     if uri.startswith("s3://"):
         Folder(uri.rstrip("/")).download(into)
         return into

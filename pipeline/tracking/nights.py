@@ -2,29 +2,20 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from crossfuse.pipeline.credentials import redacted
-from crossfuse.pipeline.tracking.run import (
-    KEY_TAG,
-    MAX_TEXT_LENGTH,
-    NIGHT_TAG,
-    experiment_id,
-    find_run,
-)
-
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
-    from mlflow.entities import Run, RunInfo
+from crossfuse.pipeline.storage.credentials import redacted
+from crossfuse.pipeline.tracking import store
 
 Status = Literal["promoted", "rejected", "up_to_date", "waiting", "bad_data"]
+EXIT_STATUSES = {"promoted": 0, "up_to_date": 0, "rejected": 3, "bad_data": 4, "waiting": 5}
 RECENT_NIGHTS = 400
 _TAGGED = ("date", "status", "reason", "start", "model_uri", "report")
 
 
 @dataclass(frozen=True)
 class Night:
-    """`start` is `warm` or `full` if there was a candidate. `metrics` are the gate's."""
+    """A night's verdict. `start` is `warm` or `full` if it trained. `metrics` are the gate's."""
 
     date: str
     status: Status
@@ -37,11 +28,11 @@ class Night:
 
 
 class Nights:
-    def __init__(self, client: "MlflowClient", name: str) -> None:
-        self._client, self._experiment = client, experiment_id(client, name)
+    def __init__(self, client: store.Client, name: str) -> None:
+        self._client, self._experiment = client, store.experiment_id(client, name)
 
     def recent(self) -> list[Night]:
-        """By date, and within a date in the order of their verdicts."""
+        """The latest nights by date, and within a date in the order of their verdicts."""
         runs = self._client.search_runs(
             [self._experiment],
             "tags.`night.status` LIKE '%'",
@@ -51,22 +42,25 @@ class Nights:
         return [_night(run) for run in reversed(runs)]
 
     def last_date(self) -> str:
-        """Of any night that has begun, with or without a verdict."""
-        tag = f"tags.`{NIGHT_TAG}`"
+        """The date of the latest night that has begun, with or without a verdict."""
+        tag = f"tags.`{store.NIGHT_TAG}`"
         runs = self._client.search_runs(
             [self._experiment], f"{tag} LIKE '%'", max_results=1, order_by=[f"{tag} DESC"]
         )
-        return str(runs[0].data.tags[NIGHT_TAG]) if runs else ""
+        return str(runs[0].data.tags[store.NIGHT_TAG]) if runs else ""
 
     def find(self, key: str) -> Night | None:
-        run = find_run(self._client, self._experiment, key)
+        run = store.find_run(self._client, self._experiment, key)
         return _night(run) if run and "night.status" in run.data.tags else None
 
-    def open(self, key: str, date: str) -> "RunInfo":
+    def open(self, key: str, date: str) -> store.RunInfo:
         """The run that trained the candidate, or a new one for a night that trained none."""
-        run = find_run(self._client, self._experiment, key)
+        run = store.find_run(self._client, self._experiment, key)
         return (
-            run or self._client.create_run(self._experiment, None, {KEY_TAG: key}, f"night {date}")
+            run
+            or self._client.create_run(
+                self._experiment, None, {store.KEY_TAG: key}, f"night {date}"
+            )
         ).info
 
     def record(self, night: Night) -> None:
@@ -80,13 +74,13 @@ class Nights:
             if f"gate_{name}" not in run.data.metrics
         ]
         texts = {name: text for name in _TAGGED if (text := getattr(night, name))}
-        tags = [RunTag(f"night.{n}", redacted(texts[n])[:MAX_TEXT_LENGTH]) for n in texts]
+        tags = [RunTag(f"night.{n}", redacted(texts[n])[: store.MAX_TEXT_LENGTH]) for n in texts]
         if run.info.status == "RUNNING":
             self._client.set_terminated(night.run_id)
         self._client.log_batch(night.run_id, metrics, tags=tags)
 
 
-def _night(run: "Run") -> Night:
+def _night(run: store.Run) -> Night:
     metrics = run.data.metrics.items()
     texts: dict[str, Any] = {name: run.data.tags.get(f"night.{name}") for name in _TAGGED}
     return Night(

@@ -1,4 +1,4 @@
-"""Sends to MLflow on a thread of its own, and keeps whatever the server doesn't take."""
+"""Sends to MLflow on a background thread, and keeps what it couldn't send during an outage."""
 
 import logging
 import threading
@@ -7,9 +7,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 
-from crossfuse.pipeline.errors import OutageError
-from crossfuse.pipeline.tracking.store import describe, is_refusal
-from crossfuse.pipeline.train.sealed import DamagedError
+from crossfuse.pipeline.errors import OutageError, RunError
+from crossfuse.pipeline.storage.checksummed import DamagedError
+from crossfuse.pipeline.tracking.store import describe, is_outage
+from crossfuse.pipeline.train.checkpoint.run_folder import TakenOverError
 
 # A request for each report would load the server, and draw the same curves.
 ROUND_SECONDS = 3.0
@@ -20,10 +21,10 @@ log = logging.getLogger(__name__)
 
 
 class Outbox:
-    """Each delivery must be safe to repeat: an answer can be lost after the server has acted.
+    """A queue of calls to MLflow. Each must be safe to repeat, since an answer can be lost.
 
-    `each_round` goes first in every round. If it is refused before the server was ever missed,
-    the settings are wrong, and `problem` holds the error.
+    `each_round` runs first in every round. If it fails in the first, and not for an outage, the
+    settings are wrong, and `problem` holds the error.
     """
 
     def __init__(self, each_round: Callable[[], None]) -> None:
@@ -46,7 +47,7 @@ class Outbox:
         try:
             self._send()
         except Exception as error:
-            if self._rounds == 0 and is_refusal(error):
+            if self._rounds == 0 and not is_outage(error):
                 self.problem = error
             elif not self._is_down:
                 self._is_down = True
@@ -61,7 +62,12 @@ class Outbox:
     def close(self, patience: float) -> None:
         """Sends all that is left, or raises OutageError after `patience` seconds of trying."""
         self.stop()
-        patiently(self._send, patience)
+        try:
+            retrying(self._send, patience)
+        except OutageError:
+            raise
+        except RunError as error:
+            log.warning(f"{error} Some of the run's metrics are left out.")
 
     def _keep_sending(self) -> None:
         self.send_once()
@@ -74,7 +80,7 @@ class Outbox:
             try:
                 self._waiting[0]()
             except Exception as error:
-                if not is_refusal(error):
+                if is_outage(error):
                     raise
                 log.warning(f"{describe(error)} That entry is left out of the run.")
             self._waiting.popleft()
@@ -83,18 +89,20 @@ class Outbox:
             log.info("MLflow is back, and has caught up.")
 
 
-def patiently(call: Callable[[], Result], patience: float) -> Result:
-    """Repeats a call until it works, is refused, or has been failing for `patience` seconds."""
+def retrying(call: Callable[[], Result], patience: float) -> Result:
+    """Repeats a call through an outage of up to `patience` seconds, but after no other error."""
     deadline = None
     while True:
         try:
             return call()
-        except DamagedError:
+        except (DamagedError, TakenOverError):
             raise
         except Exception as error:
-            if deadline is None and patience and not is_refusal(error):
+            if not is_outage(error):
+                raise RunError(describe(error)) from error
+            if deadline is None and patience:
                 log.warning(f"{describe(error)} Trying for {patience:g} s more.")
             deadline = deadline or time.monotonic() + patience
-            if is_refusal(error) or time.monotonic() >= deadline:
+            if time.monotonic() >= deadline:
                 raise OutageError(describe(error)) from None
             time.sleep(ROUND_SECONDS)

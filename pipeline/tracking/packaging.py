@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import crossfuse
 from crossfuse.models.catalog import BUNDLED, own_package, package_path
-from crossfuse.pipeline.data.target import Target
+from crossfuse.pipeline.data.features.target import Target
 from crossfuse.pipeline.serve.frames import parents
 from crossfuse.pipeline.serve.predictor import answer_names
 
@@ -21,14 +21,17 @@ if TYPE_CHECKING:
 
 DATA_FOLDER = "data/model"
 SERVING_PACKAGES = ("torch", "numpy", "pandas", "pyarrow", "pydantic", "safetensors", "fsspec")
-_SCORING_CODE = ("models/**/*.py", "pipeline/*.py", "pipeline/data/*.py", "pipeline/serve/*.py")
+# `serve`, and all that the import contracts allow it.
+_PACKAGES = "serve", "config", "data", "metrics", "storage", "system"
+_SCORING_CODE = ["models/**/*.py", "pipeline/__init__.py", "pipeline/errors.py"]
+_SCORING_CODE += [f"pipeline/{package}/**/*.py" for package in _PACKAGES]
 
 
 @contextmanager
 def packaging(
     columns: list[str], model_type: str, target: Target
 ) -> Iterator[dict[str, Callable[[], bytes]]]:
-    """Gives a reader for each file. The weights stay out: they may not fit the driver's disk."""
+    """Yields a reader for each file but the weights, which may not fit the driver's disk."""
     import mlflow.pyfunc
 
     with tempfile.TemporaryDirectory() as scratch:

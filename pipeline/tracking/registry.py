@@ -7,24 +7,25 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter
 
-from crossfuse.pipeline.data.target import Target
+from crossfuse.pipeline.data.features.target import Target
 from crossfuse.pipeline.errors import InputError
-from crossfuse.pipeline.serve.blueprint import MANIFEST
+from crossfuse.pipeline.serve.model_spec import MANIFEST
 from crossfuse.pipeline.serve.predictor import Predictor
-from crossfuse.pipeline.storage import absolute, is_remote
+from crossfuse.pipeline.storage.locations import absolute, is_remote
 from crossfuse.pipeline.tracking import artifacts
-from crossfuse.pipeline.tracking.outbox import patiently
+from crossfuse.pipeline.tracking.outbox import retrying
 from crossfuse.pipeline.tracking.packaging import DATA_FOLDER, packaging
-from crossfuse.pipeline.tracking.store import connect, mlflow_errors, require_embedded_store
-from crossfuse.pipeline.train.record import Record
-
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
-    from mlflow.entities import RunInfo
+from crossfuse.pipeline.tracking.store import (
+    Client,
+    RunInfo,
+    connect,
+    mlflow_errors,
+    require_embedded_store,
+)
+from crossfuse.pipeline.train.run_record import Record
 
 ARTIFACT = "model"
 COPYING_THREADS = 4
@@ -32,8 +33,8 @@ _NOT_FOUND = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
 
 
 def register(
-    client: "MlflowClient",
-    run: "RunInfo",
+    client: Client,
+    run: RunInfo,
     record: Record,
     files: Mapping[str, Callable[[], bytes]],
     patience: float,
@@ -42,14 +43,14 @@ def register(
 
     Each request has `patience` of its own, so an outage doesn't undo a long copy.
     """
-    if uri := patiently(partial(_registered_as, client, run, record.config["name"]), patience):
+    if uri := retrying(partial(_registered_as, client, run, record.config["name"]), patience):
         return uri
 
     def store(path: str) -> None:
-        patiently(lambda: artifacts.put(client, run, f"{ARTIFACT}/{path}", every[path]()), patience)
+        retrying(lambda: artifacts.put(client, run, f"{ARTIFACT}/{path}", every[path]()), patience)
 
     target = TypeAdapter(Target).validate_python(
-        json.loads(patiently(files[MANIFEST], patience))["target"]
+        json.loads(retrying(files[MANIFEST], patience))["target"]
     )
     with packaging(
         list(record.config["features"]), record.config["model"]["type"], target
@@ -57,15 +58,15 @@ def register(
         every = around | {f"{DATA_FOLDER}/{name}": read for name, read in files.items()}
         with ThreadPoolExecutor(COPYING_THREADS) as pool:
             list(pool.map(store, every))
-    return patiently(partial(_create_version, client, run, record), patience)
+    return retrying(partial(_create_version, client, run, record), patience)
 
 
-def _registered_as(client: "MlflowClient", run: "RunInfo", name: str) -> str | None:
+def _registered_as(client: Client, run: RunInfo, name: str) -> str | None:
     versions = client.search_model_versions(f"run_id = '{run.run_id}'")
     return next((f"models:/{name}/{v.version}" for v in versions if v.name == name), None)
 
 
-def _create_version(client: "MlflowClient", run: "RunInfo", record: Record) -> str:
+def _create_version(client: Client, run: RunInfo, record: Record) -> str:
     from mlflow.exceptions import MlflowException
 
     name = record.config["name"]
@@ -122,7 +123,7 @@ def _download(uri: str, into: Path) -> Path:
 
 
 @contextmanager
-def _finding(uri: str) -> Iterator["MlflowClient"]:
+def _finding(uri: str) -> Iterator[Client]:
     require_embedded_store(f"{uri} can't be found")
     with mlflow_errors():
         from mlflow.exceptions import MlflowException
@@ -143,7 +144,7 @@ def _finding(uri: str) -> Iterator["MlflowClient"]:
             ) from None
 
 
-def _fetch(client: "MlflowClient", uri: str, into: Path) -> Path:
+def _fetch(client: Client, uri: str, into: Path) -> Path:
     """Resolves the URI with our client: `download_artifacts` would ask MLflow's default store."""
     if uri.startswith("runs:/"):
         run_id, _, path = uri.removeprefix("runs:/").partition("/")
@@ -153,7 +154,7 @@ def _fetch(client: "MlflowClient", uri: str, into: Path) -> Path:
     return artifacts.fetch(source, into, client.tracking_uri)
 
 
-def registered_version(client: "MlflowClient", uri: str) -> tuple[str, str]:
+def registered_version(client: Client, uri: str) -> tuple[str, str]:
     """The name and the version that a `models:/` URI stands for."""
     from mlflow.store.artifact.utils.models import get_model_name_and_version
 

@@ -5,21 +5,30 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 from urllib.parse import quote
 
-from crossfuse.pipeline.credentials import redacted
-from crossfuse.pipeline.errors import InputError, RunError
-from crossfuse.pipeline.files import home
+from crossfuse.pipeline.errors import InputError, OutageError, RunError
+from crossfuse.pipeline.storage.credentials import redacted
+from crossfuse.pipeline.storage.local_files import home
 
 if TYPE_CHECKING:
-    from mlflow import MlflowClient
+    import mlflow
     from mlflow.store.entities import PagedList
 
+# As text, since MLflow takes seconds to import, and must first be told to stay local.
+Client: TypeAlias = "mlflow.MlflowClient"
+Run: TypeAlias = "mlflow.entities.Run"
+RunInfo: TypeAlias = "mlflow.entities.RunInfo"
 Found = TypeVar("Found")
 
 # Starts the log line that names a job's run. `submit` reads it.
 RUN_ANNOUNCEMENT = "MLflow run: "
+KEY_TAG, FOLDER_TAG, NIGHT_TAG = "crossfuse.key", "crossfuse.folder", "night.date"
+MAX_TEXT_LENGTH = 5000
+
+
+log = logging.getLogger(__name__)
 
 
 def is_embedded() -> bool:
@@ -30,14 +39,8 @@ def tracking_uri() -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{quote(str(home()))}/mlflow.db"
 
 
-def run_link(experiment_id: str, run_id: str) -> str | None:
-    if not tracking_uri().startswith(("http://", "https://")):
-        return None
-    return f"{redacted(tracking_uri()).rstrip('/')}/#/experiments/{experiment_id}/runs/{run_id}"
-
-
 def require_embedded_store(problem: str) -> None:
-    """Reading must not create an empty store in whichever folder the user happens to be."""
+    """Raises InputError if there is no store to read. Connecting would create an empty one."""
     if is_embedded() and not (home() / "mlflow.db").exists():
         raise InputError(
             f"{problem}: {home()} holds no runs. Work in the folder where you trained, or set "
@@ -57,7 +60,7 @@ def keep_mlflow_local() -> None:
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "60")
 
 
-def connect() -> "MlflowClient":
+def connect() -> Client:
     keep_mlflow_local()
     from mlflow import MlflowClient
 
@@ -84,15 +87,29 @@ def mlflow_errors() -> Iterator[None]:
         raise RunError(describe(error)) from None
 
 
-def is_refusal(error: Exception) -> bool:
-    """Whether the store understood a request and turned it down, so that asking again is idle."""
-    status = getattr(error, "get_http_status_code", lambda: 500)()
-    return isinstance(error, InputError) or (status < 500 and status not in (408, 429))
+def is_outage(error: Exception) -> bool:
+    """Whether a store could not be reached or is overloaded, so that asking again may work."""
+    import requests.exceptions as http
+    from sqlalchemy.exc import OperationalError
+
+    if (status := _http_status(error)) is not None:
+        return status >= 500 or status in (408, 429)
+    lost = ConnectionError, TimeoutError, http.ConnectionError, http.Timeout, http.RetryError
+    return isinstance(error, (OutageError, OperationalError, http.ChunkedEncodingError, *lost))
+
+
+def _http_status(error: Exception) -> int | None:
+    """MLflow gives a failed connection the status 500. Its uploads raise the errors of requests."""
+    if hasattr(error, "get_http_status_code"):
+        return int(error.get_http_status_code())
+    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def describe(error: Exception) -> str:
     if isinstance(error, InputError | RunError):
         return redacted(str(error))
+    if _http_status(error) is None and not is_outage(error):
+        return redacted(f"Logging to MLflow failed: {type(error).__name__}: {error}")[:600] + "."
     store = f"under {home()}" if is_embedded() else f"at {tracking_uri()}"
     text = " ".join(str(error).split()).rstrip(".")
     if "Max retries exceeded" in text:
@@ -105,3 +122,35 @@ def every_page(search: "Callable[..., PagedList[Found]]", *arguments: str) -> li
     while page.token:
         found += (page := search(*arguments, page_token=page.token))
     return found
+
+
+def find_run(client: Client, experiment: str, key: str) -> "Run | None":
+    return next(iter(client.search_runs([experiment], f"tags.`{KEY_TAG}` = '{key}'")), None)
+
+
+def experiment_id(client: Client, name: str) -> str:
+    from mlflow.exceptions import MlflowException
+
+    if client.get_experiment_by_name(name) is None:
+        # Without a location, an embedded store puts artifacts in the working folder.
+        location = (home() / "artifacts").as_uri() if is_embedded() else None
+        try:
+            return client.create_experiment(name, artifact_location=location)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+    experiment = client.get_experiment_by_name(name)
+    assert experiment is not None
+    if experiment.lifecycle_stage == "deleted":
+        raise InputError(
+            f"The MLflow experiment {name!r} was deleted. Set another `name`, or restore it with "
+            f"`mlflow experiments restore -x {experiment.experiment_id}`."
+        )
+    return experiment.experiment_id
+
+
+def announce_run(run: RunInfo) -> None:
+    """Logs the run's link or, for a store without a UI, its id."""
+    server, path = redacted(tracking_uri()).rstrip("/"), f"{run.experiment_id}/runs/{run.run_id}"
+    is_http = server.startswith(("http://", "https://"))
+    log.info(RUN_ANNOUNCEMENT + (f"{server}/#/experiments/{path}" if is_http else run.run_id))

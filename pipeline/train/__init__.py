@@ -1,1 +1,1 @@
-"""Sharded tables, the training loop and its launch on Ray."""
+"""The training step and loop, which know neither Ray nor MLflow."""

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from crossfuse.models.network import Inputs, Network
-from crossfuse.pipeline.train.job import Job
+from crossfuse.pipeline.tables.sharding import EPSILON
+from crossfuse.pipeline.train.fast_paths.forward import Forward, allowing_tf32
 from crossfuse.pipeline.train.objective import Objective
-from crossfuse.pipeline.train.sharding import EPSILON
-from crossfuse.pipeline.train.speed import Forward, allowing_tf32
+from crossfuse.pipeline.train.training_setup import TrainingSetup
 
 # As for a factorization machine by itself: the usual penalty would hold its vectors at zero.
 PRETRAINING_PENALTY = 0.1
@@ -22,7 +22,7 @@ _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
 
 
 class DenseBatch(NamedTuple):
-    """The network's inputs, the loss's, and the penalty's. Each has a row for each row of data."""
+    """The network's inputs, the labels and weights, and the L2 decays, each by row."""
 
     sums: Tensor
     lengths: Tensor
@@ -35,7 +35,7 @@ class DenseBatch(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """Those of the looked-up rows, with their penalty. `totals` is the summed loss and weight."""
+    """The looked-up rows' gradients, with their penalty. `totals` is the summed loss and weight."""
 
     sums: Tensor | None
     tokens: Tensor | None
@@ -46,14 +46,19 @@ class DenseStep:
     """`backward` adds to `gradient`. The caller averages that over the workers before `update`."""
 
     def __init__(
-        self, job: Job, network: Network, forward: Forward, workers: int, uses_tf32: bool
+        self,
+        setup: TrainingSetup,
+        network: Network,
+        forward: Forward,
+        workers: int,
+        uses_tf32: bool,
     ) -> None:
         self._network, self._forward, self._workers = network, forward, workers
-        self._uses_tf32, self._clip_norm = uses_tf32, job.config.train.clip_norm
-        self._objective = Objective(job.train)
+        self._uses_tf32, self._clip_norm = uses_tf32, setup.config.train.clip_norm
+        self._objective = Objective(setup.train)
         self._objective.centre(network)
         towers = list(network.trainable().values())
-        self._optimizer = _OPTIMIZERS[job.config.train.optimizer](towers, eps=EPSILON)
+        self._optimizer = _OPTIMIZERS[setup.config.train.optimizer](towers, eps=EPSILON)
         # Not DistributedDataParallel: it regroups the gradients after its first step, so a resumed
         # run would add them up in another order, and round them differently.
         sizes = [parameter.numel() for parameter in towers]
@@ -61,8 +66,10 @@ class DenseStep:
         for parameter, gradient in zip(towers, self.gradient.split(sizes), strict=True):
             parameter.grad = gradient.view_as(parameter)
         # A full batch's weight, also for the short last one: every row counts the same.
-        self._batch_weight = min(job.batch_size, job.train.rows) * job.train.weight / job.train.rows
-        self._pretrains = job.pretraining_steps > 0
+        self._batch_weight = (
+            min(setup.batch_size, setup.train.rows) * setup.train.weight / setup.train.rows
+        )
+        self._pretrains = setup.pretraining_steps > 0
 
     def backward(self, batch: DenseBatch, is_pretraining: bool) -> Gradients:
         network, shape = self._network, self._network.shape
@@ -95,7 +102,7 @@ class DenseStep:
         self.gradient.zero_()
 
     def optimizer_state(self) -> dict[str, Tensor]:
-        """As `PARAMETER.NAME`."""
+        """The optimizer's tensors, by `PARAMETER_INDEX.NAME`."""
         return {
             f"{place}.{name}": values
             for place, state in self._optimizer.state_dict()["state"].items()
@@ -103,7 +110,7 @@ class DenseStep:
         }
 
     def load_optimizer_state(self, saved: Mapping[str, Tensor]) -> None:
-        """Only before the first step: a CUDA graph would go on with the tensors that it knows."""
+        """Call it before the first step: a CUDA graph would keep the old tensors."""
         state: dict[int, dict[str, Tensor]] = {}
         for key, values in saved.items():
             place, name = key.split(".")

@@ -1,10 +1,10 @@
-"""What the driver hears from the workers. Checkpoints and the run's record store some of these."""
+"""The events that workers send the driver. Checkpoints and the run's record store some of them."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
-from crossfuse.pipeline.metrics import Curve
-from crossfuse.pipeline.train.tables import Placement
+from crossfuse.pipeline.metrics.mergeable import Curve
+from crossfuse.pipeline.tables.description import Placement
 
 Metrics = dict[str, float | None]
 # An outcome's fields that together make up the time from the first step to the end.
@@ -19,7 +19,7 @@ TIME_USES = {
 
 @dataclass(frozen=True)
 class Progress:
-    """`step` counts from the start of the run. The rest covers the steps since the last report."""
+    """The loss and speed since the last report. `step` counts from the start of the run."""
 
     step: int
     loss: float
@@ -53,8 +53,8 @@ class Launched:
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """What the check made of one fast path."""
+class PathVerdict:
+    """The start-up check's result for one fast path."""
 
     path: str
     outcome: Literal["used", "slower", "skipped", "wrong", "failed"]
@@ -67,7 +67,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Started:
-    """`step` steps were done before, and `history` has their events: a driver may have died."""
+    """Training begins. On a resume, `step` steps are done and `history` has their events."""
 
     workers: int
     hosts: int
@@ -81,7 +81,7 @@ class Started:
     step: int
     history: History
     fast_paths: list[str] = field(default_factory=list)
-    verdicts: list[Verdict] = field(default_factory=list)
+    verdicts: list[PathVerdict] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -96,6 +96,7 @@ class Incident:
     """Something went wrong, and the run carries on."""
 
     text: str
+    traceback: str = ""
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ class Traced:
 
 @dataclass(frozen=True)
 class Outcome:
-    """The evaluations, by split, are of the best epoch, whose weights are in `checkpoint`."""
+    """Training has ended. The evaluations are of the best epoch, which `checkpoint` holds."""
 
     epochs: int
     best_epoch: int

@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 
 
 class GraphedStep(DenseStep):
-    """A batch whose size is in `sizes` is padded to the largest of them, with rows of weight 0.
+    """A `DenseStep` on CUDA graphs. Batches of these `sizes` are padded with rows of weight 0.
 
     The gradients that `backward` gives are overwritten by its next call.
     """
@@ -71,7 +71,7 @@ class GraphedStep(DenseStep):
 
 
 class _Graph(Generic[Result]):
-    """Its first call runs `work`, which compiles and allocates. The second captures it."""
+    """A CUDA graph of `work`. The first call warms up, the second captures, and the rest replay."""
 
     def __init__(self, work: Callable[[], Result], stream: torch.cuda.Stream) -> None:
         self._work, self._stream = work, stream

@@ -8,14 +8,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from crossfuse.models.network import Inputs, Network
-from crossfuse.pipeline.data.batch import Batch
-from crossfuse.pipeline.data.order import Order
-from crossfuse.pipeline.data.scorecard import Scorecard
-from crossfuse.pipeline.metrics import Scores
-from crossfuse.pipeline.serve.blueprint import Blueprint
+from crossfuse.models.network import Network
+from crossfuse.pipeline.data.loader.batch import Batch
+from crossfuse.pipeline.data.loader.order import Order
+from crossfuse.pipeline.metrics.mergeable import BinaryMetrics
+from crossfuse.pipeline.metrics.scorecard import Scorecard
+from crossfuse.pipeline.serve.model_spec import ModelSpec
+from crossfuse.pipeline.system.hardware import gathered, group_hardware
+from crossfuse.pipeline.system.heartbeat import ACTIVITY
+from crossfuse.pipeline.system.process import keep_freed_memory
+from crossfuse.pipeline.tables.collectives import Collectives
+from crossfuse.pipeline.tables.description import describe_tables, fitted_rows
+from crossfuse.pipeline.tables.input_pipeline import InputPipeline
+from crossfuse.pipeline.tables.lookups import DeviceBatch
+from crossfuse.pipeline.tables.penalty import TablePenalty
+from crossfuse.pipeline.tables.sharded_tables import ShardedTables
 from crossfuse.pipeline.train.dense_step import DenseBatch, DenseStep
 from crossfuse.pipeline.train.events import Evaluation
+from crossfuse.pipeline.train.fast_paths.forward import notices, prepare_gpu, training_forward
 from crossfuse.pipeline.train.fast_paths.paths import (
     Paths,
     can_capture,
@@ -23,97 +33,95 @@ from crossfuse.pipeline.train.fast_paths.paths import (
     precision_of,
     settled_paths,
 )
-from crossfuse.pipeline.train.feed import Feed
 from crossfuse.pipeline.train.graphed_step import GraphedStep
-from crossfuse.pipeline.train.job import Job
-from crossfuse.pipeline.train.lookups import Fed
-from crossfuse.pipeline.train.machine import group_hardware
-from crossfuse.pipeline.train.penalty import TablePenalty
-from crossfuse.pipeline.train.process import keep_freed_memory
-from crossfuse.pipeline.train.pulse import PULSE
-from crossfuse.pipeline.train.sharded_tables import ShardedTables
-from crossfuse.pipeline.train.speed import notices, prepare_gpu, training_forward
-from crossfuse.pipeline.train.tables import describe_tables, fitted_rows
-from crossfuse.pipeline.train.traffic import Traffic
+from crossfuse.pipeline.train.training_setup import TrainingSetup
 
 # Tensor cores want their matrices' sizes in multiples of this.
 ROW_MULTIPLE = 8
 
 
 class Learner:
-    """Without `paths`, it takes the fast paths that need no check.
+    """One worker's tables, towers and optimizers.
 
-    `most_table_rows` shrinks the tables, for that check.
+    Without `paths`, it takes the fast paths that need no check. `most_table_rows` shrinks the
+    tables, for that check.
     """
 
     def __init__(
         self,
-        job: Job,
-        blueprint: Blueprint,
+        setup: TrainingSetup,
+        spec: ModelSpec,
         device: torch.device,
         paths: Paths | None = None,
         most_table_rows: int | None = None,
     ) -> None:
-        self._config = config = job.config.train
-        self._target, shape, encoders = blueprint.target, blueprint.shape, blueprint.encoders
-        self._pretraining_steps = job.pretraining_steps
+        self._config = config = setup.config.train
+        self._tasks, shape, encoders = spec.target.tasks, spec.shape, spec.encoders
+        self._pretraining_steps = setup.pretraining_steps
         self.device = device
         if device.type == "cuda":
             prepare_gpu()
         keep_freed_memory()
         self.hardware = group_hardware(device)
         workers, has_bfloat16 = self.hardware.workers, everyone_has_bfloat16(device)
-        self.paths = settled_paths(job.config, device, has_bfloat16) if paths is None else paths
+        self.paths = settled_paths(setup.config, device, has_bfloat16) if paths is None else paths
         self.precision = precision_of(self.paths)
 
-        tables = describe_tables(job.config, fitted_rows(encoders), blueprint.widths)
+        tables = describe_tables(setup.config, fitted_rows(encoders), spec.widths)
         if most_table_rows:
             tables = [replace(t, rows=min(t.rows, most_table_rows), gpu_cache=None) for t in tables]
-        sent_as = job.config.speed.collectives if workers > 1 else "float32"
-        self.traffic = traffic = Traffic(device, getattr(torch, sent_as))
-        self.tables = ShardedTables(tables, config, job.batch_size, self.hardware, device, traffic)
-        self.tables.earlier_steps = job.warm_start.table_steps if job.warm_start else 0
+        sent_as = setup.config.speed.collectives if workers > 1 else "float32"
+        self.collectives = collectives = Collectives(device, getattr(torch, sent_as))
+        self.tables = ShardedTables(
+            tables, config, setup.batch_size, self.hardware, device, collectives
+        )
+        self.tables.earlier_steps = setup.warm_start.table_steps if setup.warm_start else 0
         has_lists = any(lookup.kind == "ids" for lookup in encoders.lookups)
-        self._lookups = self.tables.lookups(shape.labels * blueprint.options.has_linear, has_lists)
-        self.feed = Feed(self._lookups, traffic, device, "overlap" in self.paths)
-        rows = min(job.batch_size, job.train.rows)
+        self._lookups = self.tables.lookups(
+            shape.labels if spec.options.has_linear else 0, has_lists
+        )
+        self.input_pipeline = InputPipeline(
+            self._lookups, collectives, device, "overlap" in self.paths
+        )
+        rows = min(setup.batch_size, setup.train.rows)
         self._penalty = TablePenalty(encoders, rows, config.table_l2_rows, config.table_l2, device)
 
         torch.manual_seed(config.seed)
-        self.network = Network(shape, blueprint.options).to(device)
-        self.dense = self._dense_step(job)
+        self.network = Network(shape, spec.options).to(device)
+        self.dense = self._dense_step(setup)
         self.notices = [*notices(self.network, self.paths, workers, has_bfloat16)]
 
-    def _dense_step(self, job: Job) -> DenseStep:
+    def _dense_step(self, setup: TrainingSetup) -> DenseStep:
         network, workers = self.network, self.hardware.workers
-        order = Order(job.train.stratum_rows, job.batch_size, job.config.data.lanes)
+        order = Order(setup.train.stratum_rows, setup.batch_size, setup.config.data.lanes)
         sizes = order.usual_shares(dist.get_rank(), workers)
         is_graphed = "cuda_graphs" in self.paths and can_capture(network, workers) and bool(sizes)
         if is_graphed:
             # Shares vary by a few rows from step to step, but a lone worker's batches are full.
-            most = max(sizes) + (workers > 1) * order.share_spread(workers)
-            most += -most % ROW_MULTIPLE if workers > 1 else 0
-            graphed, sizes = range(1 if workers > 1 else most, most + 1), {most}
-        forward = training_forward(network, self.paths, job.config.speed, self.traffic, sizes)
-        arguments = job, network, forward, workers, self.precision == "tf32"
+            least = most = max(sizes)
+            if workers > 1:
+                least, most = 1, most + order.share_spread(workers)
+                most += -most % ROW_MULTIPLE
+            graphed, sizes = range(least, most + 1), {most}
+        forward = training_forward(network, self.paths, setup.config.speed, self.collectives, sizes)
+        arguments = setup, network, forward, workers, self.precision == "tf32"
         return GraphedStep(graphed, *arguments) if is_graphed else DenseStep(*arguments)
 
-    def step(self, fed: Fed, number: int, rate_factor: float) -> Tensor:
+    def step(self, moved: DeviceBatch, number: int, rate_factor: float) -> Tensor:
         """Trains step `number`, from 1. Gives this worker's summed loss and weight."""
         self._seed_dropout(number)
         table_rate = self._config.table_learning_rate * rate_factor
         self.tables.begin_step(table_rate, number)
-        batch, looked_up = fed.batch, self._lookups.finish(fed)
-        inputs = looked_up.sums, batch.bag_sizes, batch.numbers, looked_up.tokens
-        decays = self._penalty.decays(batch), self._penalty.token_decays(fed)
+        batch, looked_up = moved.batch, self._lookups.finish(moved)
+        decays = self._penalty.decays(batch), self._penalty.token_decays(moved)
         gradients = self.dense.backward(
-            DenseBatch(*inputs, batch.labels, batch.weights, *decays),
+            DenseBatch(*looked_up.inputs, batch.labels, batch.weights, *decays),
             is_pretraining=number <= self._pretraining_steps,
         )
         # Waking autograd's thread for the GPU would take longer than these short passes.
         with torch.autograd.set_multithreading_enabled(False):
             looked_up.send_back(gradients.sums, gradients.tokens)
-            finish_averaging = self.traffic.start_averaging(self.dense.gradient)
+            finish_averaging = self.collectives.start_averaging(self.dense.gradient)
             looked_up.update_rows()
         finish_averaging()
         self.tables.update_copies(table_rate, number)
@@ -121,7 +129,7 @@ class Learner:
         return gradients.totals
 
     def _seed_dropout(self, step: int) -> None:
-        """The masks follow from the seed, the worker and the step, so no state needs saving."""
+        """Seeds dropout from the seed, the worker and the step, so no state needs saving."""
         generator = torch.default_generator
         if self.device.type == "cuda":
             generator = torch.cuda.default_generators[self.device.index]
@@ -129,33 +137,32 @@ class Learner:
         generator.manual_seed(int(seeds.generate_state(1)[0]))
 
     @torch.no_grad()
-    def outputs(self, fed: Fed) -> Tensor:
+    def outputs(self, moved: DeviceBatch) -> Tensor:
         self.network.eval()
-        with self.traffic.unrounded():
-            sums, tokens, *_ = self._lookups.finish(fed)
-        outputs = self.network(Inputs(sums, fed.batch.bag_sizes, fed.batch.numbers, tokens))
+        with self.collectives.unrounded():
+            inputs = self._lookups.finish(moved).inputs
+        outputs = self.network(inputs)
         self.network.train()
         return outputs.cpu()
 
     def scored(self, batches: Iterable[Batch]) -> Iterator[list[np.ndarray]]:
         """Each batch's outputs, labels and weights."""
-        for fed in self.feed(PULSE.reading(batches)):
+        for moved in self.input_pipeline(ACTIVITY.reading(batches)):
             yield [
-                t.cpu().numpy() for t in (self.outputs(fed), fed.batch.labels, fed.batch.weights)
+                t.cpu().numpy()
+                for t in (self.outputs(moved), moved.batch.labels, moved.batch.weights)
             ]
 
     def evaluate(self, batches: Iterable[Batch], picks_thresholds: bool) -> Evaluation:
-        own, card = Scorecard(self._target), Scorecard(self._target)
+        own, card = Scorecard(self._tasks), Scorecard(self._tasks)
         for scored in self.scored(batches):
             own.update(*scored)
         own.compact()
-        everyone = [own] * dist.get_world_size()
-        dist.all_gather_object(everyone, own)
-        for part in everyone:
+        for part in gathered(own):
             card.add(part)
         if picks_thresholds:
             self.network.threshold.copy_(torch.tensor(card.best_thresholds()))
-        metrics, first = card.metrics(self.network.threshold.tolist()), card.tallies[0]
-        if not isinstance(first, Scores):
+        metrics, first = card.metrics(self.network.threshold.tolist()), card.per_label[0]
+        if not isinstance(first, BinaryMetrics):
             return Evaluation(card.rows, metrics, ([], []), ([], []))
         return Evaluation(card.rows, metrics, first.roc_curve(), first.calibration_curve())

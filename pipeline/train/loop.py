@@ -10,33 +10,24 @@ import fbgemm_gpu
 import torch
 import torch.distributed as dist
 
-from crossfuse.pipeline.data.encoders import Encoders
-from crossfuse.pipeline.data.reader import Reader
-from crossfuse.pipeline.data.split import Split
+from crossfuse.pipeline.data.features.encoders import Encoders
+from crossfuse.pipeline.data.loader.reader import Reader
+from crossfuse.pipeline.data.loader.split import Split
 from crossfuse.pipeline.errors import DivergedError
-from crossfuse.pipeline.metrics import loss_name
-from crossfuse.pipeline.serve.blueprint import Blueprint
-from crossfuse.pipeline.train.checkpointer import Checkpointer
-from crossfuse.pipeline.train.events import (
-    EpochEnded,
-    Evaluation,
-    Event,
-    Incident,
-    Outcome,
-    Progress,
-    Started,
-    Verdict,
-)
+from crossfuse.pipeline.metrics.catalog import loss_name
+from crossfuse.pipeline.serve.model_spec import ModelSpec
+from crossfuse.pipeline.system.hardware import peak_memory_mb
+from crossfuse.pipeline.system.heartbeat import ACTIVITY
+from crossfuse.pipeline.tables.lookups import DeviceBatch
+from crossfuse.pipeline.train import events
+from crossfuse.pipeline.train.checkpoint.checkpointer import Checkpointer
+from crossfuse.pipeline.train.checkpoint.state import Sums, TrainingState
 from crossfuse.pipeline.train.fast_paths.choice import choose_paths
 from crossfuse.pipeline.train.held_out_sample import save_sample
-from crossfuse.pipeline.train.job import Job
 from crossfuse.pipeline.train.learner import Learner
-from crossfuse.pipeline.train.lookups import Fed
-from crossfuse.pipeline.train.machine import peak_memory_mb
-from crossfuse.pipeline.train.pulse import PULSE
 from crossfuse.pipeline.train.schedule import Schedule
-from crossfuse.pipeline.train.state import Sums, TrainingState
 from crossfuse.pipeline.train.trace import traced
+from crossfuse.pipeline.train.training_setup import TrainingSetup
 
 # Steps between looks at the loss. Each look waits for every worker and device.
 LOOK_STEPS = {"cpu": 10, "cuda": 50}
@@ -44,40 +35,46 @@ LOOK_STEPS = {"cpu": 10, "cuda": 50}
 REPORTS_PER_EPOCH = 2000
 EVALUATION_ROWS_PER_WORKER = 2048
 
-Report = Callable[[Event], None]
+Report = Callable[[events.Event], None]
 
 
-def run_training(job: Job, device: torch.device, report: Report, readers: int = 1) -> Learner:
+def run_training(
+    setup: TrainingSetup, device: torch.device, report: Report, readers: int = 1
+) -> Learner:
     """Runs on every worker, from the job's latest whole checkpoint if it has one.
 
     `readers` is how many threads may read.
     """
-    blueprint = Blueprint.read(job.folder.blueprint)
-    choice = choose_paths(job, blueprint, device)
-    learner = Learner(job, blueprint, device, choice.paths)
-    reader = replace(training_reader(job, blueprint.encoders), threads=readers)
-    with Checkpointer(job, learner, report) as checkpointer:
+    spec = ModelSpec.read(setup.folder.spec)
+    choice = choose_paths(setup, spec, device)
+    learner = Learner(setup, spec, device, choice.paths)
+    reader = replace(training_reader(setup, spec.encoders), threads=readers)
+    with Checkpointer(setup, learner, report) as checkpointer:
         state = checkpointer.resume()
         schedule = Schedule(
-            job.config.train, reader.order.steps, state.standing, job.monitor, job.pretraining_steps
+            setup.config.train,
+            reader.order.steps,
+            state.standing,
+            setup.monitor,
+            setup.pretraining_steps,
         )
         report(_started(learner, choice.verdicts, schedule, state))
         for notice in [*learner.notices, *choice.warnings()]:
-            report(Incident(notice))
+            report(events.Incident(notice))
 
-        is_traced = job.config.speed.profile and dist.get_rank() == 0
+        is_traced = setup.config.speed.profile and dist.get_rank() == 0
         while not schedule.finished:
             epoch, done = divmod(state.step, schedule.steps_per_epoch)
-            batches = learner.feed(PULSE.reading(reader.batches(epoch, done)))
+            batches = learner.input_pipeline(ACTIVITY.reading(reader.batches(epoch, done)))
             if is_traced:
                 batches, is_traced = traced(batches, schedule.steps_per_epoch - done, report), False
             _train_epoch(learner, batches, schedule, state, checkpointer, report)
-            valid = _evaluate(learner, job.valid, reader, state, picks_thresholds=True)
+            valid = _evaluate(learner, setup.valid, reader, state, picks_thresholds=True)
             _require_finite("validation", valid.metrics[loss_name(valid.metrics)], state.step)
             if is_best := schedule.end_epoch(valid.metrics):
                 state.best_valid = valid
             epoch, loss = state.standing.epochs_done, state.epoch.mean_loss
-            state.history.append(EpochEnded(epoch, state.step, loss, valid.metrics, is_best))
+            state.history.append(events.EpochEnded(epoch, state.step, loss, valid.metrics, is_best))
             report(state.history[-1])
             state.total, state.epoch = state.total + state.epoch, Sums()
             if is_best or checkpointer.is_due(state.step):
@@ -86,11 +83,11 @@ def run_training(job: Job, device: torch.device, report: Report, readers: int = 
 
     assert state.best_valid is not None and state.best_checkpoint is not None
     evaluations = {"valid": state.best_valid}
-    if job.test is not None:
-        evaluations["test"] = _evaluate(learner, job.test, reader, state)
-    if job.keeps_sample:
-        save_sample(job, learner, evaluation_reader(job.test or job.valid, blueprint.encoders))
-    outcome = Outcome(
+    if setup.test is not None:
+        evaluations["test"] = _evaluate(learner, setup.test, reader, state)
+    if setup.keeps_sample:
+        save_sample(setup, learner, evaluation_reader(setup.test or setup.valid, spec.encoders))
+    outcome = events.Outcome(
         state.standing.epochs_done,
         state.standing.best_epoch,
         state.best_checkpoint,
@@ -113,19 +110,19 @@ def run_training(job: Job, device: torch.device, report: Report, readers: int = 
 
 def _train_epoch(
     learner: Learner,
-    batches: Iterable[Fed],
+    batches: Iterable[DeviceBatch],
     schedule: Schedule,
     state: TrainingState,
     checkpointer: Checkpointer,
     report: Report,
 ) -> None:
     """Trains what is left of the current epoch."""
-    steps, traffic = schedule.steps_per_epoch, learner.traffic
+    steps, collectives = schedule.steps_per_epoch, learner.collectives
     look_steps = LOOK_STEPS[learner.device.type]
     report_steps = look_steps * math.ceil(steps / look_steps / REPORTS_PER_EPOCH)
     recent, since = torch.zeros(2, dtype=torch.float64, device=learner.device), time.perf_counter()
-    own_rows, waited = 0, PULSE.waited
-    traffic.take_seconds()
+    own_rows, waited = 0, ACTIVITY.waited
+    collectives.take_seconds()
     for batch in batches:
         factor = schedule.rate_factor(state.step)
         state.step = step = state.step + 1
@@ -136,17 +133,18 @@ def _train_epoch(
         if not (is_reported or step % look_steps == 0 or checkpointer.is_numbered(step)):
             continue
         idle = (
-            seconds / traffic.workers for seconds in (PULSE.waited - waited, traffic.take_seconds())
+            seconds / collectives.workers
+            for seconds in (ACTIVITY.waited - waited, collectives.take_seconds())
         )
         dist.all_reduce(totals := torch.cat([recent, recent.new_tensor([own_rows, *idle])]))
         loss, weight, rows, *idle_seconds = totals.tolist()
         _require_finite("training", loss, step)
         now = time.perf_counter()
         state.unreported += Sums(loss, weight, int(rows), now - since, *idle_seconds)
-        recent, own_rows, since, waited = torch.zeros_like(recent), 0, now, PULSE.waited
+        recent, own_rows, since, waited = torch.zeros_like(recent), 0, now, ACTIVITY.waited
         if is_reported:
             sums, rate = state.unreported, factor * schedule.config.learning_rate
-            state.history.append(Progress(step, sums.mean_loss, sums.rows_per_second, rate))
+            state.history.append(events.Progress(step, sums.mean_loss, sums.rows_per_second, rate))
             report(state.history[-1])
             state.epoch, state.unreported = state.epoch + sums, Sums()
         # The epoch's last step is saved after its evaluation.
@@ -161,11 +159,11 @@ def _evaluate(
     like: Reader,
     state: TrainingState,
     picks_thresholds: bool = False,
-) -> Evaluation:
+) -> events.Evaluation:
     start = time.perf_counter()
     reader = evaluation_reader(split, like.encoders)
     # On a GPU, small batches would leave the card waiting for the host.
-    batch_size = max(reader.batch_size, like.batch_size * (learner.device.type == "cuda"))
+    batch_size = max(reader.batch_size, like.batch_size if learner.device.type == "cuda" else 0)
     reader = replace(reader, batch_size=batch_size, threads=like.threads, cache=like.cache)
     evaluation = learner.evaluate(reader.batches(), picks_thresholds)
     state.evaluation_seconds += time.perf_counter() - start
@@ -173,10 +171,10 @@ def _evaluate(
 
 
 def _started(
-    learner: Learner, verdicts: list[Verdict], schedule: Schedule, state: TrainingState
-) -> Started:
+    learner: Learner, verdicts: list[events.PathVerdict], schedule: Schedule, state: TrainingState
+) -> events.Started:
     versions = {module.__name__: str(module.__version__) for module in (torch, fbgemm_gpu)}
-    return Started(
+    return events.Started(
         learner.hardware.workers,
         learner.hardware.hosts,
         learner.device.type,
@@ -193,23 +191,23 @@ def _started(
     )
 
 
-def training_reader(job: Job, encoders: Encoders) -> Reader:
-    data, seed = job.config.data, job.config.train.seed
+def training_reader(setup: TrainingSetup, encoders: Encoders) -> Reader:
+    data, seed = setup.config.data, setup.config.train.seed
     place = dist.get_rank(), dist.get_world_size()
     return Reader(
-        job.train,
+        setup.train,
         encoders,
-        job.batch_size,
+        setup.batch_size,
         data.lanes,
         data.shuffle_rows,
         seed,
         *place,
-        cache=job.config.speed.cache,
+        cache=setup.config.speed.cache,
     )
 
 
 def evaluation_reader(split: Split, encoders: Encoders) -> Reader:
-    """Order doesn't matter here, so each worker reads one lane straight through."""
+    """A reader without shuffling, in which each worker reads one lane straight through."""
     rank, workers = dist.get_rank(), dist.get_world_size()
     batch_size = EVALUATION_ROWS_PER_WORKER * workers
     return Reader(split, encoders, batch_size, lanes=workers, rank=rank, workers=workers)

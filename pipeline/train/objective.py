@@ -1,4 +1,4 @@
-"""The loss: log loss for a class, and half the squared error of an amount in its deviations."""
+"""The loss: log loss for classes, and half the squared standardised error for a numeric label."""
 
 import math
 
@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from crossfuse.models.network import Network
-from crossfuse.pipeline.data.split import Split
+from crossfuse.pipeline.data.loader.split import Split
 
 
 class Objective:
@@ -28,7 +28,7 @@ class Objective:
                 network.prior[place] = math.log(mean / (1 - mean)) - self._shift
 
     def summed(self, outputs: Tensor, labels: Tensor, weights: Tensor, scale: Tensor) -> Tensor:
-        """Over the rows, by their weights, and over the labels."""
+        """The loss, weighted and summed over the rows and the labels."""
         losses = [
             ((outputs[:, n] - labels[:, n]) / scale[n]).square() / 2
             if target.is_regression

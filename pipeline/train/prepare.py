@@ -4,38 +4,37 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from crossfuse.pipeline.config import Config, DataConfig
-from crossfuse.pipeline.config_features import FeatureConfig
-from crossfuse.pipeline.data.dataset import Dataset, open_dataset
-from crossfuse.pipeline.data.encoders import Encoders
-from crossfuse.pipeline.data.fields import model_fields
-from crossfuse.pipeline.data.fitting import fit_encoders
-from crossfuse.pipeline.data.growth import grow_encoders
-from crossfuse.pipeline.data.holdout import choose_holdout
-from crossfuse.pipeline.data.profile import profile_columns
-from crossfuse.pipeline.data.schema import check_columns, column_families
-from crossfuse.pipeline.data.split import Split, count_split
-from crossfuse.pipeline.data.target import Target, find_target
+from crossfuse.pipeline.config.schema import Config, DataConfig
+from crossfuse.pipeline.data.features.encoders import Encoders
+from crossfuse.pipeline.data.features.fitting import fit_encoders
+from crossfuse.pipeline.data.features.growth import grow_encoders
+from crossfuse.pipeline.data.features.kinds import FeatureConfig
+from crossfuse.pipeline.data.features.roles import check_columns
+from crossfuse.pipeline.data.features.target import Target, find_target
+from crossfuse.pipeline.data.loader.holdout import choose_holdout
+from crossfuse.pipeline.data.loader.split import Split, count_split
+from crossfuse.pipeline.data.profile.columns import profile_columns
+from crossfuse.pipeline.data.sources.dataset import Dataset, open_dataset
+from crossfuse.pipeline.data.sources.schema import column_families
 from crossfuse.pipeline.errors import InputError
-from crossfuse.pipeline.serve.blueprint import Blueprint, lookup_widths
-from crossfuse.pipeline.train.job import monitor_of
+from crossfuse.pipeline.metrics.catalog import MONITORS
+from crossfuse.pipeline.serve.model_spec import ModelSpec, lookup_widths
+from crossfuse.pipeline.train.checkpoint.warm_start import WarmStart
 from crossfuse.pipeline.train.scaling import USUAL_BATCH
-from crossfuse.pipeline.train.warm_start import WarmStart
+from crossfuse.pipeline.train.training_setup import monitor_of
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class CheckedData:
-    """`config` has its features, task and positive class filled in."""
+    """The counted data sets. `config` has its features, task and positive class filled in."""
 
     config: Config
     datasets: dict[str, Dataset]
     splits: dict[str, Split]
     warm_start: WarmStart | None = None
     least_batch: int = 0
-    # Encoders that were already fitted on these rows and fields.
-    fitted: Encoders | None = None
 
     @property
     def monitor(self) -> str:
@@ -43,7 +42,7 @@ class CheckedData:
 
     @property
     def fingerprints(self) -> dict[str, str]:
-        """With the labels, since correcting some can leave a footer as it was."""
+        """A hash of each data set's files and labels. Labels can change under one footer."""
         checksums = {name: split.labels_crc32 for name, split in self.splits.items()}
         if "valid" not in self.datasets:
             checksums["train"] ^= checksums["valid"]
@@ -63,20 +62,19 @@ class CheckedData:
         nearest = min(sizes, key=lambda size: abs(size - self.splits["train"].rows / 50))
         return self.config.train.batch_size or max(nearest, self.least_batch)
 
-    def fit(self) -> Blueprint:
-        if self.fitted is not None:
-            return self.blueprint(self.fitted)
+    def fit(self) -> ModelSpec:
+        """Fits the encoders on the training rows, or grows those of a warm start."""
         config, train = self.config, self.splits["train"]
-        (fields, derived), most = model_fields(config), config.data.fit_rows
+        (fields, derived), most = config.input_fields(), config.data.fit_rows
         doing = "Looking for new ids in" if self.warm_start else "Fitting encoders on"
         log.info(f"{doing} {train.rows:,} training rows")
         if self.warm_start is None:
-            return self.blueprint(fit_encoders(train, fields, most, derived))
-        earlier = self.warm_start.read_blueprint()
-        grown = self.blueprint(grow_encoders(earlier.encoders, train, fields, most, derived))
+            return self.spec(fit_encoders(train, fields, most, derived))
+        earlier = self.warm_start.read_spec()
+        grown = self.spec(grow_encoders(earlier.encoders, train, fields, most, derived))
         return grown if config.model.can_change_fields() else replace(grown, widths=earlier.widths)
 
-    def blueprint(self, encoders: Encoders) -> Blueprint:
+    def spec(self, encoders: Encoders) -> ModelSpec:
         options, rows = self.config.model, [lookup.table_rows for lookup in encoders.lookups]
         widths = lookup_widths(options, encoders.shape, rows)
         train = self.splits["train"]
@@ -87,7 +85,7 @@ class CheckedData:
             if role in ("id", "ids")
             and column_families(stored, column).keys() <= {"text", "list of text"}
         )
-        return Blueprint(options, encoders, train.target, widths, text_ids)
+        return ModelSpec(options, encoders, train.target, widths, text_ids)
 
 
 def check_data(config: Config) -> CheckedData:
@@ -115,7 +113,7 @@ def check_data(config: Config) -> CheckedData:
     check_splits(splits, config)
     data = data.model_copy(update={"positive": target.positive, "task": target.task})
     config = config.model_copy(update={"features": features, "data": data})
-    model_fields(config)
+    config.input_fields()
     return CheckedData(config, datasets, splits)
 
 
@@ -128,7 +126,7 @@ def check_task(config: Config, target: Target) -> None:
     """Refuses the keys that don't suit these labels."""
     if config.data.keep_negatives < 1 and (target.is_regression or target.others):
         raise InputError("data.keep_negatives needs one label, with two classes. Remove it.")
-    if (monitor := config.train.monitor) and (monitor in ("rmse", "mae")) != target.is_regression:
+    if (monitor := config.train.monitor) and monitor not in MONITORS[target.task]:
         raise InputError(f"train.monitor can't be {monitor} in a {target.task}. Remove it.")
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from crossfuse.pipeline.config import Config
+from crossfuse.pipeline.config.schema import Config
 
 SCALED_KEYS = (
     "train.batch_size",
@@ -34,14 +34,14 @@ def unset_keys(config: Config) -> list[str]:
 
 
 def gpu_batch_size(rows: int, cards: int) -> int:
-    """It fills the cards, unless that would leave an epoch too few steps."""
+    """A batch size that fills the cards, unless that would leave an epoch too few steps."""
     return min(2 ** round(math.log2(ROWS_PER_ROOT * math.sqrt(rows))), FULL_CARD_ROWS * cards)
 
 
 def scaled_values(
     config: Config, unset: Collection[str], batch_size: int, rows: int, workers: int, use_gpu: bool
 ) -> dict[str, Any]:
-    """Those of the `unset` keys that these workers change. `batch_size` is a CPU's."""
+    """New values for the `unset` keys that these workers change. `batch_size` is a CPU's."""
     values: dict[str, Any] = {}
     if LANES_PER_WORKER * workers > config.data.lanes:
         values["data.lanes"] = min(LANES_PER_WORKER * workers, 4096)

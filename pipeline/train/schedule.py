@@ -3,16 +3,16 @@
 import math
 from dataclasses import dataclass, field
 
-from crossfuse.pipeline.config import TrainConfig
-from crossfuse.pipeline.metrics import as_loss
+from crossfuse.pipeline.config.schema import TrainConfig
+from crossfuse.pipeline.metrics.catalog import as_loss
 from crossfuse.pipeline.train.events import Metrics
 
 PLATEAU_FACTOR = 0.3
 
 
 @dataclass
-class Standing:
-    """What the finished epochs have shown."""
+class StoppingState:
+    """What early stopping and the plateau schedule know of the finished epochs."""
 
     epochs_done: int = 0
     best_epoch: int = 0
@@ -24,7 +24,7 @@ class Standing:
 class Schedule:
     config: TrainConfig
     steps_per_epoch: int
-    standing: Standing = field(default_factory=Standing)
+    standing: StoppingState = field(default_factory=StoppingState)
     monitor: str = "logloss"
     pretraining_steps: int = 0
 
@@ -39,7 +39,7 @@ class Schedule:
         return done == self.last_epoch or (stalled and self.config.epochs is None)
 
     def rate_factor(self, step: int) -> float:
-        """Multiplies both learning rates. `step` counts from 0 at the start of the run."""
+        """The factor on both learning rates. `step` counts from 0 at the start of the run."""
         warmup = min((step + 1) / (self.config.warmup_steps + 1), 1.0)
         if self.config.schedule == "cosine":
             done = step / (self.last_epoch * self.steps_per_epoch)

@@ -18,7 +18,7 @@ Item = TypeVar("Item")
 
 
 def traced(batches: Iterable[Item], steps: int, report: Callable[[Traced], None]) -> Iterator[Item]:
-    """Passes on `batches`, of which there are `steps`."""
+    """Yields the `steps` batches, and profiles five of them."""
     remaining = iter(batches)
     yield from islice(remaining, min(SKIPPED_STEPS, max(steps - TRACED_STEPS, 0)))
     with torch.profiler.profile(record_shapes=True) as profile:

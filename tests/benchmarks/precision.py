@@ -20,11 +20,12 @@ from torch.utils._pytree import tree_map_only
 import crossfuse
 from crossfuse.pipeline.bench.ours import join_group
 from crossfuse.pipeline.bench.setting import Setting
-from crossfuse.pipeline.config_file import load_config
+from crossfuse.pipeline.config.file import load_config
+from crossfuse.pipeline.driver import fitted_setup
+from crossfuse.pipeline.system.hardware import multiplies_bfloat16
 from crossfuse.pipeline.train.loop import run_training
-from crossfuse.pipeline.train.machine import multiplies_bfloat16
 from crossfuse.pipeline.train.prepare import check_data
-from crossfuse.pipeline.train.record import StoredRun
+from crossfuse.pipeline.train.run_record import StoredRun
 
 aten = torch.ops.aten
 _NAMES = "mm", "addmm", "bmm", "convolution", "convolution_backward"
@@ -58,7 +59,7 @@ def auc_of(config, overrides, device):
     data, events = check_data(load_config(config, overrides)), []
     is_emulated = data.config.train.precision == "bfloat16" and not multiplies_bfloat16(device)
     with RoundedProducts() if is_emulated else nullcontext():
-        run_training(StoredRun.create(data, False).make_job(data), device, events.append)
+        run_training(fitted_setup(StoredRun.create(data, False), data), device, events.append)
     return events[-1].metrics["test_auc"]
 
 

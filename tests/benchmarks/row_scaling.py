@@ -23,7 +23,7 @@ import crossfuse
 # A process would otherwise start with the peak of the one that made the data.
 MEASURED = """
 import re, sys
-from crossfuse.jobs.cli import main
+from crossfuse.jobs.cli.app import main
 try:
     main()
 finally:

@@ -18,13 +18,14 @@ import torch.distributed as dist
 from crossfuse.pipeline.bench.clicks import write_clicks
 from crossfuse.pipeline.bench.setting import Setting
 from crossfuse.pipeline.bench.workload import config_tree
-from crossfuse.pipeline.config_file import parse_config
-from crossfuse.pipeline.serve.blueprint import Blueprint
-from crossfuse.pipeline.storage import Folder
+from crossfuse.pipeline.config.file import parse_config
+from crossfuse.pipeline.driver import fitted_setup
+from crossfuse.pipeline.serve.model_spec import ModelSpec
+from crossfuse.pipeline.storage.locations import Folder
 from crossfuse.pipeline.train.learner import Learner
 from crossfuse.pipeline.train.loop import training_reader
 from crossfuse.pipeline.train.prepare import check_data
-from crossfuse.pipeline.train.record import StoredRun
+from crossfuse.pipeline.train.run_record import StoredRun
 
 sys.path.append(str(Path(__file__).parents[1]))
 from process_group import on_ranks
@@ -32,10 +33,10 @@ from process_group import on_ranks
 ROWS, COUNTED_ROWS = 4096, 256
 
 
-def count_step(job):
+def count_step(setup):
     """The bytes that this worker hands to each kind of collective in a step, and the calls."""
-    blueprint = Blueprint.read(job.folder.blueprint)
-    learner, sizes, calls = Learner(job, blueprint, torch.device("cpu")), Counter(), Counter()
+    spec = ModelSpec.read(setup.folder.spec)
+    learner, sizes, calls = Learner(setup, spec, torch.device("cpu")), Counter(), Counter()
     learner.tables.initialise()
 
     def counting(name, place, keyword):
@@ -50,8 +51,8 @@ def count_step(job):
 
     counting("all_to_all_single", 1, "input")
     counting("all_reduce", 0, "tensor")
-    batch = next(training_reader(job, blueprint.encoders).batches())
-    learner.step(next(learner.feed([batch])), 1, 1.0)
+    batch = next(training_reader(setup, spec.encoders).batches())
+    learner.step(next(learner.input_pipeline([batch])), 1, 1.0)
     return sizes["all_to_all_single"], sizes["all_reduce"], calls.total()
 
 
@@ -64,7 +65,7 @@ def counted(model):
             parse_config(config_tree(setting, model), ["cluster.sharding=table_wise"], "")
         )
         run = StoredRun.create(data, False, Folder(folder) / "run")
-        first, second = on_ranks(2, count_step, run.make_job(data))
+        first, second = on_ranks(2, count_step, fitted_setup(run, data))
     return (first[0] + second[0]) / 2 * ROWS / COUNTED_ROWS, first[1], first[2]
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 import crossfuse
-from crossfuse.jobs.demo_clicks import drifting_clicks, write_day
-from crossfuse.pipeline.train.cluster import ray_session
+from crossfuse.jobs.demos.clicks import drifting_clicks, write_day
+from crossfuse.pipeline.cluster.session import ray_session
 
 DAYS = [date(2026, 1, 1) + timedelta(number) for number in range(9)]
 ROWS, UNSEEN_ROWS = 30_000, 200_000

@@ -14,7 +14,7 @@ from sklearn.metrics import roc_auc_score
 from testbed import ADDRESSES, BUCKET, DASHBOARD, MLFLOW
 from workload import DATA, EPOCHS, ROWS, SETTINGS, Command, assert_same_run
 
-from crossfuse.pipeline.storage import Folder
+from crossfuse.pipeline.storage.locations import Folder
 from crossfuse.pipeline.tracking.store import connect
 
 CLIENT = """

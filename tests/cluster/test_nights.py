@@ -9,8 +9,8 @@ from nights import Days, day, learnt_days
 from testbed import BUCKET, DASHBOARD
 
 from crossfuse import RunError
-from crossfuse.pipeline.nightly.lock import LOCK_FILE, LockHeldError, locked
-from crossfuse.pipeline.storage import Folder
+from crossfuse.pipeline.storage.locations import Folder
+from crossfuse.pipeline.storage.lock import LOCK_FILE, LockHeldError, locked
 
 
 def test_nights_run_as_jobs_and_warm_start_on_more_hosts(workload, tmp_path):

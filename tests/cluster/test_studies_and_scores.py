@@ -11,7 +11,7 @@ import pytest
 from testbed import BUCKET, DASHBOARD
 from workload import DATA
 
-from crossfuse.pipeline.storage import Folder
+from crossfuse.pipeline.storage.locations import Folder
 from crossfuse.pipeline.tracking.store import connect
 
 SHORT = ["train.epochs=1", f"checkpoint.path=s3://{BUCKET}/runs", "name=studied"]

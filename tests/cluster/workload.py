@@ -13,7 +13,7 @@ from samples import clicks, write_config
 from servers import wait_until
 from testbed import BUCKET, DASHBOARD
 
-from crossfuse.pipeline.storage import Folder, locate
+from crossfuse.pipeline.storage.locations import Folder, locate
 from crossfuse.pipeline.tracking.store import connect
 
 ROWS, EPOCHS, BATCH = 12_000, 2, 60

@@ -3,7 +3,7 @@
 import pytest
 from card import WORKERS as CARDS
 from card import needs_a_card
-from samples import FEATURES, click_config, make_job
+from samples import FEATURES, click_config, make_setup
 from training import resharded, train
 
 pytestmark = needs_a_card
@@ -26,19 +26,19 @@ def config(tmp_path_factory, request):
 
 @pytest.fixture(scope="module")
 def on_cpu(config):
-    return pytest.approx(train(make_job(config, *DETERMINISTIC)).scores, abs=TOLERANCE)
+    return pytest.approx(train(make_setup(config, *DETERMINISTIC)).scores, abs=TOLERANCE)
 
 
 @pytest.mark.parametrize("sharding", ["table_wise", "row_wise", "column_wise", "data_parallel"])
 def test_every_sharding_over_nccl_gives_the_cpu_s_predictions(config, on_cpu, sharding):
-    trained = train(resharded(make_job(config, *DETERMINISTIC), sharding), CARDS, "cuda")
+    trained = train(resharded(make_setup(config, *DETERMINISTIC), sharding), CARDS, "cuda")
     assert (trained.started.device, trained.started.workers) == ("cuda", CARDS)
     assert trained.scores == on_cpu
     assert trained.stored_scores() == on_cpu
 
 
 def test_a_table_cached_from_host_memory_trains_and_exports_the_same(config, on_cpu):
-    trained = train(make_job(config, *DETERMINISTIC, CACHED), CARDS, "cuda")
+    trained = train(make_setup(config, *DETERMINISTIC, CACHED), CARDS, "cuda")
     kernels = {shard.kernel for shard in trained.started.plan if shard.column == "user_id"}
     assert kernels == {"fused_uvm_caching"}
     assert trained.scores == on_cpu
@@ -50,18 +50,18 @@ def test_a_table_cached_from_host_memory_trains_and_exports_the_same(config, on_
     [[], [CACHED], ["train.table_optimizer=adam"], ["train.table_optimizer=rowwise_adagrad"]],
 )
 def test_resuming(config, options):
-    whole = train(make_job(config, *DETERMINISTIC, *options), CARDS, "cuda")
-    job = make_job(config, *DETERMINISTIC, *options)
-    train(job, CARDS, "cuda", stop_before=30)
-    resumed = train(job, CARDS, "cuda")
+    whole = train(make_setup(config, *DETERMINISTIC, *options), CARDS, "cuda")
+    setup = make_setup(config, *DETERMINISTIC, *options)
+    train(setup, CARDS, "cuda", stop_before=30)
+    resumed = train(setup, CARDS, "cuda")
     assert resumed.started.step == 20
     assert resumed.scores == pytest.approx(whole.scores, abs=TOLERANCE)
 
 
 def test_a_checkpoint_moves_from_the_cards_to_a_cpu(config, on_cpu):
-    job = make_job(config, *DETERMINISTIC)
-    train(job, CARDS, "cuda", stop_before=30)
-    resumed = train(job)
+    setup = make_setup(config, *DETERMINISTIC)
+    train(setup, CARDS, "cuda", stop_before=30)
+    resumed = train(setup)
     assert (resumed.started.step, resumed.scores) == (20, on_cpu)
 
 
@@ -79,6 +79,6 @@ def test_a_checkpoint_moves_from_the_cards_to_a_cpu(config, on_cpu):
 )
 def test_each_option_for_speed_trains_the_same_model(config, options, tolerance):
     xdeepfm = [*DETERMINISTIC, "model.type=xdeepfm"]
-    plain, fast = (train(make_job(config, *xdeepfm, *o), CARDS, "cuda") for o in ([], options))
+    plain, fast = (train(make_setup(config, *xdeepfm, *o), CARDS, "cuda") for o in ([], options))
     assert fast.scores == pytest.approx(plain.scores, abs=tolerance)
     assert fast.stored_scores() == pytest.approx(fast.scores, abs=1e-5)

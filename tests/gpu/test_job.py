@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from card import DEVICE, RESULTS, WORKERS, seconds_left
-from samples import click_config, make_job
+from samples import click_config, make_setup
 from training import train
 
 import crossfuse
@@ -46,7 +46,7 @@ def test_a_resumed_run_takes_the_same_paths_to_the_same_model(tmp_path):
     options = ["model.type=drim", "train.precision=auto", "train.epochs=1", "train.batch_size=40"]
     options += ["checkpoint.every_steps=20", "checkpoint.background=false"]
     config = click_config(tmp_path)
-    whole, job = train(make_job(config, *options), WORKERS, DEVICE), make_job(config, *options)
+    whole, job = train(make_setup(config, *options), WORKERS, DEVICE), make_setup(config, *options)
     train(job, WORKERS, DEVICE, stop_before=30)
     resumed = train(job, WORKERS, DEVICE)
     assert [event for event in whole.events if isinstance(event, Incident)] == []

@@ -4,7 +4,7 @@ from importlib import import_module
 
 import pytest
 from card import WORKERS, needs_a_card
-from samples import FEATURES, click_config, make_job
+from samples import FEATURES, click_config, make_setup
 from training import train
 
 pytestmark = needs_a_card
@@ -23,7 +23,7 @@ def test_graphs_and_streams_train_the_plain_step_s_model(tmp_path):
     options += ["model.dropout=0"] * (WORKERS > 1)
     plain, fast = (
         train(
-            make_job(config, *options, f"speed.cuda_graphs={on}", f"speed.overlap={on}"),
+            make_setup(config, *options, f"speed.cuda_graphs={on}", f"speed.overlap={on}"),
             WORKERS,
             "cuda",
         )

@@ -12,15 +12,15 @@ import pytest
 import requests
 import uvicorn
 from mlflow.pyfunc import scoring_server
-from samples import catalog_config, make_job
+from samples import catalog_config, make_setup
 from servers import free_port, wait_until
 from training import train
 
 import crossfuse
-from crossfuse.jobs.training_run import carry_out
 from crossfuse.models.catalog import CATALOG
+from crossfuse.pipeline.driver import train_and_register
 from crossfuse.pipeline.tracking.registry import local_copy
-from crossfuse.pipeline.train.record import StoredRun
+from crossfuse.pipeline.train.run_record import StoredRun
 
 SHORT = ["train.epochs=2", "train.batch_size=60", "checkpoint.every_steps=7"]
 SHORT += ["checkpoint.background=false"]
@@ -59,7 +59,7 @@ def without_noise(model):
 @pytest.mark.parametrize("model", CATALOG)
 def test_a_sharded_and_resumed_run_serves_one_worker_s_scores(tmp_path, model):
     config, options = catalog_config(tmp_path, model), [*SHORT, *without_noise(model)]
-    alone, job = train(make_job(config, *options)), make_job(config, *options, *MIXED)
+    alone, job = train(make_setup(config, *options)), make_setup(config, *options, *MIXED)
     train(job, 2, stop_before=9)
     resumed = train(job, 2)
     assert (resumed.started.step, resumed.outcome.rows_trained) == (7, 1200)
@@ -68,7 +68,10 @@ def test_a_sharded_and_resumed_run_serves_one_worker_s_scores(tmp_path, model):
 
     stored = StoredRun.open(str(job.folder.root))
     stored.record.started, stored.record.outcome = resumed.started, resumed.outcome
-    uri, rows = carry_out(stored, None, 0, is_new=False).model_uri, pq.read_table(tmp_path / "test")
+    uri, rows = (
+        train_and_register(stored, None, 0, is_new=False).model_uri,
+        pq.read_table(tmp_path / "test"),
+    )
     with local_copy(uri) as registered:
         served = over_http(mlflow.pyfunc.load_model(str(registered)), rows.to_pylist())
     crossfuse.predict(uri, tmp_path / "test", tmp_path / "scores.parquet")
@@ -84,8 +87,8 @@ def test_a_sharded_and_resumed_run_serves_one_worker_s_scores(tmp_path, model):
 @pytest.mark.parametrize("sharding", ["table_wise", "column_wise"])
 def test_sequences_in_every_other_sharding(tmp_path, sharding):
     config, options = catalog_config(tmp_path, "textcnn", 121), [*SHORT, "model.dropout=0"]
-    alone = train(make_job(config, *options))
-    sharded = train(make_job(config, *options, f"cluster.sharding={sharding}"), 3)
+    alone = train(make_setup(config, *options))
+    sharded = train(make_setup(config, *options, f"cluster.sharding={sharding}"), 3)
     assert sharded.stored_scores() == pytest.approx(alone.scores, abs=1e-5)
 
 
@@ -94,8 +97,8 @@ def test_dcn_s_own_width_for_each_field(tmp_path, optimizer):
     options = [*SHORT, *without_noise("dcn"), f"train.table_optimizer={optimizer}"]
     options += ["model.field_widths=paper", "model.embedding_dim=null"]
     config = catalog_config(tmp_path, "dcn")
-    alone = train(make_job(config, *options))
-    copied = train(make_job(config, *options, "cluster.sharding=data_parallel"), 2)
+    alone = train(make_setup(config, *options))
+    copied = train(make_setup(config, *options, "cluster.sharding=data_parallel"), 2)
     # 6·500^¼ is 28.4, and 6·22^¼ is 13.0. Then come the linear term and the padding.
     widths = {shard.column: shard.width for shard in alone.started.plan}
     assert (widths["user_id"], widths["site"]) == (32, 16)
@@ -105,7 +108,7 @@ def test_dcn_s_own_width_for_each_field(tmp_path, optimizer):
 def test_fnn_trains_its_fm_first_and_never_keeps_it(tmp_path):
     config = catalog_config(tmp_path, "fnn")
     options = ["train.batch_size=60", "train.max_epochs=6", "model.pretrain_epochs=3"]
-    trained = train(make_job(config, *options, "train.patience=1"))
+    trained = train(make_setup(config, *options, "train.patience=1"))
     epochs = [event for event in trained.outcome.history if hasattr(event, "is_best")]
     assert [epoch.is_best for epoch in epochs[:4]] == [False, False, False, True]
     assert epochs[2].valid["auc"] > 0.8

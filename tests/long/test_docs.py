@@ -17,9 +17,9 @@ from typer.main import get_command
 from typer.testing import CliRunner
 
 import crossfuse
-from crossfuse.jobs.cli import app
-from crossfuse.jobs.demo_clicks import drifting_clicks, write_day
-from crossfuse.pipeline.train.cluster import ray_session
+from crossfuse.jobs.cli.app import app
+from crossfuse.jobs.demos.clicks import drifting_clicks, write_day
+from crossfuse.pipeline.cluster.session import ray_session
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

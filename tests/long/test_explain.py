@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from samples import catalog_config, make_job, write, write_config
+from samples import catalog_config, make_setup, write, write_config
 from training import train
 
 import crossfuse
@@ -26,7 +26,7 @@ def planted(tmp_path_factory):
 @pytest.mark.parametrize("model", ["dcn", "drim"])
 def test_planted_pairs_rank_first_among_twenty_fields(planted, tmp_path, model):
     trained = train(
-        make_job(
+        make_setup(
             planted, f"model.type={model}", "model.hidden_layers=null", "model.embedding_dim=null"
         )
     )
@@ -50,7 +50,7 @@ def test_planted_pairs_rank_first_among_twenty_fields(planted, tmp_path, model):
 def test_a_row_s_contributions_add_up_to_its_score(tmp_path, model, label):
     config = catalog_config(tmp_path, model)
     exported = train(
-        make_job(config, "train.epochs=2", "data.other_labels=[spend,bought]")
+        make_setup(config, "train.epochs=2", "data.other_labels=[spend,bought]")
     ).export()
     crossfuse.predict(exported, tmp_path / "train", tmp_path / "scores.parquet")
     scores = pd.read_parquet(tmp_path / "scores.parquet")
@@ -76,7 +76,7 @@ def test_users_text_stays_text_on_the_page_and_bad_options_leave_nothing(tmp_pat
     rows = {name: [value, "b"] * 100, "other": ["c", "c", "d", "d"] * 50, "click": [0, 1] * 100}
     data = write(tmp_path / "train/0", rows)
     exported = train(
-        make_job(write_config(tmp_path, {name: "id", "other": "id"}), "train.epochs=1")
+        make_setup(write_config(tmp_path, {name: "id", "other": "id"}), "train.epochs=1")
     ).export()
     crossfuse.explain(exported, data, tmp_path / "e.html")
     page = (tmp_path / "e.html").read_text()

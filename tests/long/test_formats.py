@@ -11,12 +11,12 @@ from nights import day, learnt_days
 from stored_formats import ARCHIVES, project
 
 import crossfuse
-from crossfuse.pipeline.config_file import load_config
-from crossfuse.pipeline.serve import blueprint
-from crossfuse.pipeline.train import sealed
+from crossfuse.pipeline.config.file import load_config
+from crossfuse.pipeline.serve import model_spec
+from crossfuse.pipeline.storage import checksummed
 
 
-@pytest.fixture(scope="module", params=range(1, max(blueprint.FORMAT, sealed.FORMAT) + 1))
+@pytest.fixture(scope="module", params=range(1, max(model_spec.FORMAT, checksummed.FORMAT) + 1))
 def own_home(request):
     with (
         project(request.param) as root,

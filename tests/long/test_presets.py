@@ -1,13 +1,13 @@
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from samples import clicks, make_job, reviews, write
+from samples import clicks, make_setup, reviews, write
 from training import train
 
 import crossfuse
-from crossfuse.jobs.preset import combined
+from crossfuse.jobs.presets.preset import combined
 from crossfuse.pipeline.bench.clicks import write_clicks
-from crossfuse.pipeline.config_file import load_config
+from crossfuse.pipeline.config.file import load_config
 
 
 @pytest.mark.parametrize("paper", ["dcn", "drim"])
@@ -18,7 +18,7 @@ def test_a_paper_s_setting_trains_on_the_criteo_layout(tmp_path, paper):
     )
     made = crossfuse.init(data, [], tmp_path / "c.yaml", presets=["criteo", f"{paper}-paper"])
     assert list(made.features.values()) == ["number"] * 13 + ["id"] * 26
-    trained = train(make_job(tmp_path / "c.yaml", "train.epochs=1", f"data.valid={data}"))
+    trained = train(make_setup(tmp_path / "c.yaml", "train.epochs=1", f"data.valid={data}"))
     config = trained.job.config
     assert (config.model.type, config.model.linear, config.train.table_optimizer) == (
         paper,

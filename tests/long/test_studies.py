@@ -8,20 +8,20 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from samples import click_config, make_job
+from samples import click_config, make_setup
 from training import train
 
 import crossfuse
+from crossfuse.jobs.cli.study_commands import of_compare, of_tune
 from crossfuse.jobs.compare import _plan
-from crossfuse.jobs.study_summaries import of_compare, of_tune
 from crossfuse.models.catalog import CATALOG
-from crossfuse.pipeline.config_file import load_config, parse_config
-from crossfuse.pipeline.paired import labelled_rows
+from crossfuse.pipeline.cluster.session import ray_session
+from crossfuse.pipeline.config.file import load_config, parse_config
+from crossfuse.pipeline.metrics.intervals import labelled_rows
 from crossfuse.pipeline.studies.settings import default_space, draws, parse_sweeps
 from crossfuse.pipeline.studies.statistics import estimates, over_seeds
 from crossfuse.pipeline.studies.trial_run import TrialRun
 from crossfuse.pipeline.tracking.store import connect
-from crossfuse.pipeline.train.cluster import ray_session
 from crossfuse.pipeline.train.events import EpochEnded
 
 SHORT = ["train.epochs=3", "train.batch_size=200", "checkpoint.background=false"]
@@ -72,7 +72,7 @@ def test_an_interrupted_comparison_goes_on_and_equals_plain_runs(shared, monkeyp
     assert not shared.client.search_registered_models()
 
     plain = [
-        train(make_job(shared.config, *SHORT, "model.cross_layers=2", f"train.seed={seed}"))
+        train(make_setup(shared.config, *SHORT, "model.cross_layers=2", f"train.seed={seed}"))
         for seed in (0, 1)
     ]
     auc, best = entries["dcn cross_layers=2"].metrics["auc"], result.entries[0]
@@ -122,7 +122,7 @@ def test_tuning_outlives_a_failure_stops_weak_trials_and_writes_the_best(shared,
     assert {run.info.status for run in runs} == {"FINISHED", "FAILED", "KILLED"}
     assert not any(key.startswith("test_") for run in runs for key in run.data.metrics)
 
-    repeated = train(make_job(tmp_path / "best.yaml")).outcome.metrics
+    repeated = train(make_setup(tmp_path / "best.yaml")).outcome.metrics
     assert repeated["valid_logloss"] == pytest.approx(result.best.score, abs=1e-3)
     assert "test_auc" in repeated and "as it stands" in of_tune(result)
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from process_group import on_ranks
-from samples import click_config, make_job
+from samples import click_config, make_setup
 from torch.utils._python_dispatch import _disable_current_modes
 
-from crossfuse.pipeline.serve.blueprint import Blueprint
+from crossfuse.pipeline.serve.model_spec import ModelSpec
 from crossfuse.pipeline.train.learner import Learner
 from crossfuse.pipeline.train.loop import training_reader
 
@@ -23,13 +23,13 @@ def counts():
     return {"calls": calls, "syncs": emulate.count("syncs"), "nccl": emulate.count("nccl")}
 
 
-def worst_step(job):
+def worst_step(setup):
     torch.cuda.set_device(device := torch.device("cuda", dist.get_rank()))
     emulate.switch_on()
-    blueprint = Blueprint.read(job.folder.blueprint)
-    learner = Learner(job, blueprint, device)
+    spec = ModelSpec.read(setup.folder.spec)
+    learner = Learner(setup, spec, device)
     learner.tables.initialise()
-    batches, steps = learner.feed(training_reader(job, blueprint.encoders).batches()), []
+    batches, steps = learner.input_pipeline(training_reader(setup, spec.encoders).batches()), []
     for number in range(1, 7):
         before = counts()
         # The emulation of values can't draw a dropout mask in a capture, and no step needs them.
@@ -43,7 +43,7 @@ def worst_step(job):
 @pytest.mark.parametrize("cards", BUDGETS)
 @pytest.mark.parametrize("model", [["model.type=dcn"], ["model.type=drim", "speed.triton=true"]])
 def test_a_step_keeps_to_its_budget(tmp_path, model, cards):
-    job = make_job(click_config(tmp_path, 600, FEATURES), "train.batch_size=64", *model, *FAST)
-    for found in on_ranks(cards, worst_step, job, backend="nccl"):
+    setup = make_setup(click_config(tmp_path, 600, FEATURES), "train.batch_size=64", *model, *FAST)
+    for found in on_ranks(cards, worst_step, setup, backend="nccl"):
         print(model[0], cards, found)
         assert found["calls"] and all(found[name] <= most for name, most in BUDGETS[cards].items())

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 import replays
-from samples import FEATURES, click_config, make_job
+from samples import FEATURES, click_config, make_setup
 from training import resharded, train
 
 import crossfuse
 from crossfuse.pipeline.errors import InputError
-from crossfuse.pipeline.stack import installed_stack
+from crossfuse.pipeline.system.versions import installed_versions
 from crossfuse.pipeline.train.events import Incident
 from crossfuse.pipeline.train.fast_paths import check
 
@@ -34,32 +34,32 @@ def config(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def on_cpu(config):
-    return pytest.approx(train(make_job(config, *SHORT)).scores, abs=1e-5)
+    return pytest.approx(train(make_setup(config, *SHORT)).scores, abs=1e-5)
 
 
 def test_the_wheel_s_kernels_are_found_and_suit_the_card():
-    stack = installed_stack()
+    stack = installed_versions()
     assert set(map(str, stack.fbgemm_targets)) == {"sm_80", "sm_90a", "sm_100a"}
     assert stack.cards == (("Null H100", 90),) * 2 and crossfuse.doctor().problems == []
 
 
 @pytest.mark.parametrize("sharding", ["table_wise", "row_wise", "column_wise", "data_parallel"])
 def test_graphs_and_every_sharding_give_the_cpu_s_scores(config, on_cpu, sharding):
-    trained = on_cards(resharded(make_job(config, *SHORT, *FAST), sharding), 2)
+    trained = on_cards(resharded(make_setup(config, *SHORT, *FAST), sharding), 2)
     assert trained.scores == on_cpu and trained.stored_scores() == on_cpu
 
 
 @pytest.mark.parametrize("options", [[], ["features.user_id.gpu_cache=0.01"]])
 def test_one_card_gives_the_cpu_s_scores(config, on_cpu, options):
-    assert on_cards(make_job(config, *SHORT, *FAST, *options)).scores == on_cpu
+    assert on_cards(make_setup(config, *SHORT, *FAST, *options)).scores == on_cpu
 
 
 @pytest.mark.parametrize("cards", [1, 2])
 def test_adam_on_the_tables_resumes_exactly_after_an_evaluation(config, cards):
     options = [*SHORT, *FAST, "train.epochs=2", "train.table_optimizer=adam"]
-    whole, job = on_cards(make_job(config, *options), cards), make_job(config, *options)
-    on_cards(job, cards, stop_before=14)
-    resumed = on_cards(job, cards)
+    whole, setup = on_cards(make_setup(config, *options), cards), make_setup(config, *options)
+    on_cards(setup, cards, stop_before=14)
+    resumed = on_cards(setup, cards)
     assert (resumed.started.step, resumed.scores.tolist()) == (12, whole.scores.tolist())
 
 
@@ -70,9 +70,9 @@ def without_a_compiler(folder):
 
 def test_drim_with_a_list_trains_without_a_compiler(tmp_path):
     config, options = click_config(tmp_path, 321, WITH_A_LIST), [*SHORT, "model.type=drim"]
-    job = make_job(config, *options, *FAST[:2])
-    trained = on_cards(job, 2, set_up=partial(without_a_compiler, tmp_path))
-    assert trained.scores == pytest.approx(train(make_job(config, *options)).scores, abs=1e-4)
+    setup = make_setup(config, *options, *FAST[:2])
+    trained = on_cards(setup, 2, set_up=partial(without_a_compiler, tmp_path))
+    assert trained.scores == pytest.approx(train(make_setup(config, *options)).scores, abs=1e-4)
 
 
 @pytest.mark.parametrize("cards", [1, 2])
@@ -81,11 +81,11 @@ def test_a_table_too_wide_for_one_kernel_is_split_by_columns_or_refused(tmp_path
         click_config(tmp_path, 81, {"site": "id"}),
         [*SHORT, "model.embedding_dim=4200"],
     )
-    trained = on_cards(make_job(config, *options, *FAST), cards)
+    trained = on_cards(make_setup(config, *options, *FAST), cards)
     assert max(shard.width for shard in trained.started.plan) <= 2048
-    assert trained.scores == pytest.approx(train(make_job(config, *options)).scores, abs=1e-4)
+    assert trained.scores == pytest.approx(train(make_setup(config, *options)).scores, abs=1e-4)
     with pytest.raises(InputError, match="'site' is 4,204 wide"):
-        on_cards(make_job(config, *options, *FAST, "cluster.sharding=row_wise"), cards)
+        on_cards(make_setup(config, *options, *FAST, "cluster.sharding=row_wise"), cards)
 
 
 def checking_with(folder):
@@ -108,8 +108,8 @@ def test_the_check_keeps_graphs_only_if_they_replay_rightly(config, tmp_path, co
     options = ["model.type=drim", "train.epochs=1", "train.batch_size=40", "train.precision=auto"]
     # The emulation of values can't draw a dropout mask in the driver's own capture.
     options += ["model.dropout=0"] * (outcome == "wrong")
-    job = make_job(config, *options, f"checkpoint.path={tmp_path}")
-    trained = on_cards(job, 2, set_up=partial(checking_with, tmp_path))
+    setup = make_setup(config, *options, f"checkpoint.path={tmp_path}")
+    trained = on_cards(setup, 2, set_up=partial(checking_with, tmp_path))
     expected = dict.fromkeys(["overlap", "tf32", "bfloat16"], "used") | {"cuda_graphs": outcome}
     expected |= dict.fromkeys(["triton", "compile"], "skipped")
     assert {verdict.path: verdict.outcome for verdict in trained.started.verdicts} == expected
@@ -123,7 +123,7 @@ def test_real_rows_score_as_on_a_cpu(tmp_path):
     days = tmp_path / "days/date=2011-06-0[1-3]"
     crossfuse.init(f"{days}/*", "bought", tmp_path / "config.yaml", ignore=["order", "spend"])
     options = [*SHORT, "train.batch_size=1024", f"data.test={tmp_path}/days/date=2011-06-05"]
-    cpu = train(make_job(tmp_path / "config.yaml", *options), 2)
-    cards = on_cards(make_job(tmp_path / "config.yaml", *options, *FAST), 2)
+    cpu = train(make_setup(tmp_path / "config.yaml", *options), 2)
+    cards = on_cards(make_setup(tmp_path / "config.yaml", *options, *FAST), 2)
     assert cpu.outcome.metrics["test_auc"] > 0.55
     assert cards.scores == pytest.approx(cpu.scores, abs=1e-4)

@@ -4,7 +4,7 @@ import subprocess
 import pytest
 from servers import start
 
-from crossfuse.jobs.summaries import EXIT_STATUSES
+from crossfuse.pipeline.tracking.nights import EXIT_STATUSES
 
 
 class Scheduler:

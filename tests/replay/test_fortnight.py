@@ -9,15 +9,16 @@ from nights import FIRST, Days, ancestry, day, learnt_days, with_column
 from servers import wait_until
 
 import crossfuse
-from crossfuse.jobs.demo_clicks import drifting_clicks
-from crossfuse.pipeline.files import home
+from crossfuse.jobs.demos.clicks import drifting_clicks
+from crossfuse.pipeline.storage.local_files import home
 from crossfuse.pipeline.tracking.aliases import Registry
 
 ROWS, FIRST_NIGHT, LAST_NIGHT = 30_000, 5, 18
 DIES_AT_THE_GATE = """
 import os, signal
-from crossfuse.jobs import cli, trial
-trial.judge = lambda *_: os.killpg(0, signal.SIGKILL)
+from crossfuse.jobs import cli
+from crossfuse.pipeline.nightly import candidate_run
+candidate_run.judge = lambda *_: os.killpg(0, signal.SIGKILL)
 cli.main()
 """
 

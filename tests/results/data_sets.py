@@ -14,9 +14,9 @@ from sklearn.model_selection import KFold
 from sklearn.preprocessing import OneHotEncoder, TargetEncoder
 
 import crossfuse
-from crossfuse.pipeline.files import atomic
-from crossfuse.pipeline.metrics import Scores
-from crossfuse.pipeline.paired import labelled_rows
+from crossfuse.pipeline.metrics.intervals import labelled_rows
+from crossfuse.pipeline.metrics.mergeable import BinaryMetrics
+from crossfuse.pipeline.storage.local_files import atomic
 from crossfuse.pipeline.studies.statistics import estimates, over_seeds
 
 SPLITS = {"train": range(8), "valid": [8], "test": [9]}
@@ -99,10 +99,10 @@ class DataSet:
 
     def _linear(self, x, strengths):
         def outputs(c):
-            is_amount = self.found.positive is None
-            model = Ridge(1 / c) if is_amount else LogisticRegression(C=c, max_iter=2000)
+            is_numeric = self.found.positive is None
+            model = Ridge(1 / c) if is_numeric else LogisticRegression(C=c, max_iter=2000)
             model.fit(x["train"], self.rows("train").labels)
-            score = model.predict if is_amount else model.decision_function
+            score = model.predict if is_numeric else model.decision_function
             return {split: score(x[split]) for split in ("valid", "test")}
 
         valid = self.rows("valid")
@@ -113,7 +113,7 @@ class DataSet:
     def _trees(self, seed):
         """Ids become their cross-fitted mean label."""
         ids = [column for column, kind in self.found.features.items() if kind == "id"]
-        is_amount, y = self.found.positive is None, self.rows("train").labels
+        is_numeric, y = self.found.positive is None, self.rows("train").labels
         folds = KFold(5, shuffle=True, random_state=seed)
         encoder, x = TargetEncoder(target_type="continuous", cv=folds), {}
         for split, frame in self.frames.items():
@@ -127,7 +127,7 @@ class DataSet:
                 )
             numbers = frame[[c for c in self.found.features if c not in ids]].astype(float)
             x[split] = pd.DataFrame(np.hstack([means, numbers]))
-        kind = HistGradientBoostingRegressor if is_amount else HistGradientBoostingClassifier
+        kind = HistGradientBoostingRegressor if is_numeric else HistGradientBoostingClassifier
         trees = kind(
             learning_rate=0.05,
             max_iter=2000,
@@ -136,13 +136,13 @@ class DataSet:
             random_state=seed,
         )
         trees.fit(x["train"], y, X_val=x["valid"], y_val=self.rows("valid").labels)
-        score = trees.predict if is_amount else trees.decision_function
+        score = trees.predict if is_numeric else trees.decision_function
         return {split: score(x[split]) for split in ("valid", "test")}
 
     def _measured(self, by_seed):
         found, valid = {}, self.rows("valid")
         for seed, outputs in by_seed.items():
-            threshold, scores = 0.0, Scores()
+            threshold, scores = 0.0, BinaryMetrics()
             if self.found.positive is not None:
                 scores.update(outputs["valid"], valid.labels, valid.weights)
                 threshold = scores.best_threshold()

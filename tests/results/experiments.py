@@ -6,7 +6,7 @@ import crossfuse
 from crossfuse.models.catalog import CATALOG
 from crossfuse.models.field_axes import empty_network
 from crossfuse.models.options import SequenceOptions
-from crossfuse.pipeline.config_file import load_config
+from crossfuse.pipeline.config.file import load_config
 from crossfuse.pipeline.studies.engine import run_trials
 from crossfuse.pipeline.studies.statistics import measures
 from crossfuse.pipeline.studies.study import Study
@@ -50,8 +50,8 @@ def run(data, configs, seeds):
     with study.tracked():
         run_trials(study, [trial for own in trials.values() for trial in own], None)
     for trial in (trial for own in trials.values() for trial in own):
-        if trial.ending.status != "finished":
-            raise SystemExit(f"{data.name}, {trial.title}: {trial.ending.reason}")
+        if trial.result.status != "finished":
+            raise SystemExit(f"{data.name}, {trial.title}: {trial.result.reason}")
     return {name: Found(measures(own), own[0].ending.parameters) for name, own in trials.items()}
 
 

@@ -20,8 +20,8 @@ import pyarrow.parquet as pq
 from data_sets import SOURCES, SPLITS, TABLES, DataSet
 
 from crossfuse.pipeline.bench.setting import FUXICTR_MODELS
-from crossfuse.pipeline.config_file import load_config
-from crossfuse.pipeline.train.cluster import ray_session
+from crossfuse.pipeline.cluster.session import ray_session
+from crossfuse.pipeline.config.file import load_config
 from crossfuse.pipeline.train.prepare import check_data
 
 NORM = "model.norm=batch"
@@ -77,7 +77,9 @@ def our_penalty(data):
 
 
 def our_test_auc(data, seeds, *overrides):
-    found = experiments.run(data, experiments.by_type(data, FUXICTR_MODELS, NORM, *overrides), seeds)
+    found = experiments.run(
+        data, experiments.by_type(data, FUXICTR_MODELS, NORM, *overrides), seeds
+    )
     return {model: own.measures["auc"].interval().value for model, own in found.items()}
 
 

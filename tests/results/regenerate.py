@@ -17,8 +17,8 @@ from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
 from verdicts import beside_baselines, claim, depth_claim, gap
 
-from crossfuse.pipeline.studies.plot import comparison_plot
-from crossfuse.pipeline.train.cluster import ray_session
+from crossfuse.pipeline.cluster.session import ray_session
+from crossfuse.pipeline.reports.plots import comparison_plot
 
 HERE = Path(__file__).parent
 

@@ -4,7 +4,7 @@ from data_sets import SOURCES
 from experiments import DEEPENED, DEPTHS
 from scipy.stats import norm
 
-from crossfuse.pipeline.metrics import LOWER_IS_BETTER
+from crossfuse.pipeline.metrics.catalog import LOWER_IS_BETTER
 
 
 def gap(found, first, second, metric):

@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from crossfuse.jobs.champion import promote, rollback, status
     from crossfuse.jobs.compare import compare
     from crossfuse.jobs.convert import convert
-    from crossfuse.jobs.demo import demo
-    from crossfuse.jobs.demo_nightly import demo_nightly
+    from crossfuse.jobs.demos.adult import demo
+    from crossfuse.jobs.demos.week import demo_nightly
     from crossfuse.jobs.doctor import doctor
     from crossfuse.jobs.evaluate import evaluate
     from crossfuse.jobs.explain import explain
@@ -30,46 +30,26 @@ if TYPE_CHECKING:
     from crossfuse.pipeline.errors import InputError, RunError
 
 __version__ = "0.1.0"
-__all__ = [
-    "InputError",
-    "Model",
-    "RunError",
-    "bench",
-    "compare",
-    "convert",
-    "demo",
-    "demo_nightly",
-    "doctor",
-    "evaluate",
-    "explain",
-    "export",
-    "follow_job",
-    "init",
-    "job_status",
-    "load",
-    "nightly",
-    "plan",
-    "predict",
-    "promote",
-    "rollback",
-    "status",
-    "stop_job",
-    "submit",
-    "train",
-    "tune",
-    "ui",
-]
-_SHARED_MODULES = {
-    "pipeline.errors": ("InputError", "RunError"),
-    "jobs.load": ("Model",),
-    "jobs.job": ("follow_job", "job_status", "stop_job"),
-    "jobs.champion": ("promote", "rollback", "status"),
+# Each public name is in `jobs.NAME`, unless it is listed with another module here.
+_MODULES = {
+    **dict.fromkeys(["InputError", "RunError"], "pipeline.errors"),
+    **dict.fromkeys(["follow_job", "job_status", "stop_job"], "jobs.job"),
+    **dict.fromkeys(["promote", "rollback", "status"], "jobs.champion"),
+    "Model": "jobs.load",
+    "demo": "jobs.demos.adult",
+    "demo_nightly": "jobs.demos.week",
 }
+__all__ = [
+    "InputError", "Model", "RunError", "bench", "compare", "convert", "demo", "demo_nightly",
+    "doctor", "evaluate", "explain", "export", "follow_job", "init", "job_status", "load",
+    "nightly", "plan", "predict", "promote", "rollback", "status", "stop_job", "submit", "train",
+    "tune", "ui",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use: torch, Ray and MLflow take seconds to import.
     if name not in __all__:
         raise AttributeError(f"module 'crossfuse' has no attribute {name!r}")
-    module = next((m for m, names in _SHARED_MODULES.items() if name in names), f"jobs.{name}")
+    module = _MODULES.get(name, f"jobs.{name}")
     return getattr(import_module(f"crossfuse.{module}"), name)

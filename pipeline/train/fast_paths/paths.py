@@ -3,14 +3,13 @@
 from importlib.util import find_spec
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from crossfuse.models.batch_norm import GlobalBatchNorm
 from crossfuse.models.cin import CIN
 from crossfuse.models.network import Network
-from crossfuse.pipeline.config import Config
-from crossfuse.pipeline.train.machine import multiplies_bfloat16
+from crossfuse.pipeline.config.schema import Config
+from crossfuse.pipeline.system.hardware import gathered, multiplies_bfloat16
 
 # Each is a value of `train.precision` or a key of `speed`.
 Paths = frozenset[str]
@@ -24,9 +23,7 @@ def precision_of(paths: Paths) -> str:
 
 
 def everyone_has_bfloat16(device: torch.device) -> bool:
-    everyone = [False] * dist.get_world_size()
-    dist.all_gather_object(everyone, multiplies_bfloat16(device))
-    return all(everyone)
+    return all(gathered(multiplies_bfloat16(device)))
 
 
 def settled_paths(config: Config, device: torch.device, has_bfloat16: bool) -> Paths:
@@ -41,7 +38,7 @@ def settled_paths(config: Config, device: torch.device, has_bfloat16: bool) -> P
 
 
 def open_paths(config: Config, network: Network, device: torch.device, workers: int) -> list[str]:
-    """Those that are left to `auto` and suit this model and device, in the order of the check."""
+    """The paths that are left to `auto` and suit this model and device, in the check's order."""
     has_cin = any(isinstance(part, CIN) and len(part.weights) > 1 for part in network.modules())
     can_take = {"fused_cin": has_cin}
     if device.type == "cuda":
@@ -64,5 +61,5 @@ def has_batch_norm(network: Network) -> bool:
 
 
 def can_capture(network: Network, workers: int) -> bool:
-    """A graph has fixed shapes and no collective, and padded rows would skew a batch norm."""
+    """Whether a CUDA graph can hold the step: it needs fixed shapes and no collective."""
     return not network.shape.sequences and not (workers > 1 and has_batch_norm(network))

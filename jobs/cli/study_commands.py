@@ -1,0 +1,171 @@
+"""The commands that find out which model serves the data, and why."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+import crossfuse
+from crossfuse.jobs.cli.options import ConfigFile, Data, Json, Model, Overrides, run
+from crossfuse.jobs.cli.summaries import command
+from crossfuse.pipeline.reports.text import figure, table
+
+if TYPE_CHECKING:
+    from crossfuse.jobs.compare import CompareResult
+    from crossfuse.jobs.explain import ExplainResult
+    from crossfuse.jobs.tune import TuneResult
+    from crossfuse.pipeline.metrics.intervals import Interval
+
+SHOWN = 8
+
+Sweep = Annotated[
+    list[str] | None, Option(metavar="KEY=A,B", help="A key's values to try. Repeat for more keys.")
+]
+Parallel = Annotated[int | None, Option(help="Runs at a time. Default: by the cores and memory.")]
+Restart = Annotated[bool, Option("--restart", help="Forget the runs that have ended.")]
+
+
+def compare(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    models: Annotated[str, Option(metavar="A,B", help="Default: the config's model.")] = "",
+    seeds: Annotated[int, Option(help="Runs of each model.")] = 3,
+    sweep: Sweep = None,
+    parallel: Parallel = None,
+    restart: Restart = False,
+    as_json: Json = False,
+) -> None:
+    """Train several models and seeds on one split, and rank them."""
+    run(
+        lambda: crossfuse.compare(
+            config,
+            overrides or (),
+            models=models.replace(",", " ").split(),
+            seeds=seeds,
+            sweep=sweep or (),
+            parallel=parallel,
+            restart=restart,
+        ),
+        lambda result: of_compare(result, config, overrides or ()),
+        as_json,
+    )
+
+
+def tune(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    output: Annotated[
+        str | None, Option("--output", "-o", metavar="FILE", help="Default: CONFIG-tuned.yaml.")
+    ] = None,
+    trials: Annotated[int, Option(help="The most settings to try.")] = 16,
+    minutes: Annotated[float | None, Option(help="Start no trial after this long.")] = None,
+    sweep: Sweep = None,
+    parallel: Parallel = None,
+    restart: Restart = False,
+    as_json: Json = False,
+) -> None:
+    """Search for better settings on the validation rows, and write the best config."""
+    run(
+        lambda: crossfuse.tune(
+            config,
+            overrides or (),
+            output=output,
+            trials=trials,
+            minutes=minutes,
+            sweep=sweep or (),
+            parallel=parallel,
+            restart=restart,
+        ),
+        of_tune,
+        as_json,
+    )
+
+
+def explain(
+    model: Model,
+    data: Data,
+    output: Annotated[
+        str, Option("--output", "-o", metavar="PAGE", help="The JSON goes beside it.")
+    ] = "explanation.html",
+    row: Annotated[int, Option(help="The row whose score is explained, from 0.")] = 0,
+    rows: Annotated[int, Option(help="The size of the sample.")] = 500,
+    label: Annotated[str | None, Option(metavar="COL", help="Default: the first.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show which fields, pairs and towers a model's scores come from."""
+    run(
+        lambda: crossfuse.explain(model, data, output, row=row, rows=rows, label=label),
+        of_explain,
+        as_json,
+    )
+
+
+def of_compare(result: "CompareResult", config: str, overrides: Sequence[str]) -> str:
+    metrics = list(result.entries[0].metrics)[:2]
+    titles = [title for name in metrics for title in (f"{result.split} {name}", "less the best's")]
+    rows = [["model", "seeds", *titles, "parameters", "rows/s"]]
+    for entry in result.entries:
+        figures = []
+        for name in metrics:
+            gap = _interval(entry.differences[name], "+") if entry.name != result.best else ""
+            figures += [_interval(entry.metrics[name]), gap]
+        sizes = f"{entry.parameters:,}", f"{entry.rows_per_second:,.0f}"
+        rows.append([entry.name, str(len(entry.run_ids)), *figures, *sizes])
+    best = result.entries[0]
+    settings = [
+        *overrides,
+        f"model.type={best.model}",
+        *(f"{k}={v}" for k, v in best.settings.items()),
+    ]
+    settings += [f"{key}=null" for key in best.ignored_keys]
+    seeds = "the seeds and " if len(best.run_ids) > 1 else ""
+    return "\n".join(
+        [
+            table(rows),
+            "",
+            f"The order is by validation. The intervals are 95%, over {seeds}the rows.",
+            *(f"{title} failed: {reason}" for title, reason in result.failures.items()),
+            f"Plot: {result.plot or 'none'}",
+            f"Train the best: {command('train', config, *settings)}",
+        ]
+    )
+
+
+def of_tune(result: "TuneResult") -> str:
+    keys = list(result.trials[-1].settings)
+    rows = [["trial", "status", result.metric, *(key.partition(".")[2] for key in keys)]]
+    for number, trial in enumerate(result.trials):
+        status = "best" if trial is result.best else trial.status
+        values = [trial.settings.get(key, "as it stands" if key == keys[0] else "") for key in keys]
+        rows.append([str(number), status, figure(trial.score), *values])
+    gain = f"{figure(result.best.score)}, against {figure(result.trials[0].score)} as it stands"
+    if result.best is result.trials[0]:
+        gain = f"{figure(result.best.score)}. No trial beat the config as it stands"
+    return (
+        f"{table(rows)}\n\nWrote {result.config}: {result.metric} {gain}.\n"
+        f"Next: {command('train', result.config)}"
+    )
+
+
+def of_explain(result: "ExplainResult") -> str:
+    fields = [[name, f"{value:.4g}"] for name, value in result.importance.items()]
+    pairs = [[f"{pair.first} × {pair.second}", f"{pair.strength:.4g}"] for pair in result.pairs]
+    shares = (
+        f"{title}  " + ", ".join(f"{name}: {share:.0%}" for name, share in parts.items())
+        for title, parts in (("By order", result.orders), ("By tower", result.towers))
+    )
+    row = result.row
+    largest = ", ".join(f"{name} {v:+.3g}" for name, v in [*row.contributions.items()][:5])
+    return "\n\n".join(
+        [
+            table([["field", "importance"], *fields[:SHOWN]]),
+            *([table([["pair", "strength"], *pairs[:SHOWN]])] if pairs else []),
+            "\n".join(shares),
+            f"Row {row.number} scores {row.score:.4g}. Its largest contributions: {largest}.",
+            f"Wrote {result.html} and {result.json}.",
+        ]
+    )
+
+
+def _interval(interval: "Interval", sign: str = "") -> str:
+    return f"{interval.value:{sign}.4f} ±{interval.reach:.4f}"

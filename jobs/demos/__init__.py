@@ -1,0 +1,1 @@
+"""`crossfuse demo`, and its data."""

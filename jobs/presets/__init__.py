@@ -1,0 +1,1 @@
+"""The presets of `init`, as YAML files."""

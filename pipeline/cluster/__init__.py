@@ -1,0 +1,1 @@
+"""Ray: starting it, launching workers, and recovering when they fail."""

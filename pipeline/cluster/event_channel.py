@@ -1,0 +1,69 @@
+"""Carries the training setup to the workers, and their events and heartbeats to the driver."""
+
+import pickle
+import time
+from typing import Any
+
+import ray
+
+from crossfuse.pipeline.system.heartbeat import Heartbeat
+
+
+class _Queue:
+    """The actor. It holds pickled bytes, so that its process never imports torch."""
+
+    def __init__(self, payload: bytes) -> None:
+        self._payload = payload
+        self._events: list[bytes] = []
+        self._heard: dict[int, tuple[Heartbeat, float]] = {}
+        self._workers: list[Any] = []
+
+    def check_in(self, worker: Any) -> bytes:
+        self._workers.append(worker)
+        return self._payload
+
+    def hear(self, heartbeat: Heartbeat) -> None:
+        self._heard[heartbeat.rank] = heartbeat, time.monotonic()
+
+    def add(self, event: bytes) -> None:
+        self._events.append(event)
+
+    def take(self) -> tuple[list[bytes], dict[Heartbeat, float]]:
+        events, self._events = self._events, []
+        return events, {beat: time.monotonic() - when for beat, when in self._heard.values()}
+
+    def kill_workers(self) -> None:
+        for worker in self._workers:
+            ray.kill(worker)
+
+
+class EventChannel:
+    """A queue between the driver and its workers. `ray.train.report` never reaches the driver.
+
+    `payload` may hold secrets. A trainer's config can't, since Ray's dashboard shows it.
+    """
+
+    def __init__(self, payload: bytes) -> None:
+        driver = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        events: Any = ray.remote(_Queue).options(num_cpus=0, label_selector=driver)
+        self._actor = events.remote(payload)
+
+    def check_in(self) -> bytes:
+        return ray.get(self._actor.check_in.remote(ray.get_runtime_context().current_actor))
+
+    def post(self, event: object) -> None:
+        ray.get(self._actor.add.remote(pickle.dumps(event)))
+
+    def send_heartbeat(self, heartbeat: Heartbeat) -> None:
+        ray.get(self._actor.hear.remote(heartbeat))
+
+    def collect(self) -> tuple[list[Any], dict[Heartbeat, float]]:
+        """The new events, and each worker's last heartbeat with its age in seconds."""
+        events, heartbeats = ray.get(self._actor.take.remote())
+        return [pickle.loads(event) for event in events], heartbeats
+
+    def kill_workers(self) -> None:
+        ray.get(self._actor.kill_workers.remote())
+
+    def close(self) -> None:
+        ray.kill(self._actor)

@@ -1,0 +1,1 @@
+"""The config: its schema, reading a file, and overrides."""

@@ -1,0 +1,301 @@
+"""The config's keys, types and defaults. docs/config.md explains each."""
+
+import logging
+from dataclasses import replace
+from itertools import chain
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PlainSerializer,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from crossfuse.models.dcn import DCNOptions
+from crossfuse.models.options import DeepOptions, ModelOptions, RowShape, SequenceOptions
+from crossfuse.pipeline.config.model import ModelConfig
+from crossfuse.pipeline.config.nightly import ChecksConfig, GateConfig, NightlyConfig
+from crossfuse.pipeline.config.section import Section, one_or_more
+from crossfuse.pipeline.data.features.derived import Derived
+from crossfuse.pipeline.data.features.fields import input_fields
+from crossfuse.pipeline.data.features.kinds import FeatureConfig, Sharding
+from crossfuse.pipeline.errors import did_you_mean
+from crossfuse.pipeline.metrics.catalog import MONITORS, Task
+from crossfuse.pipeline.storage.locations import absolute, is_remote
+
+Location = Annotated[str, Field(min_length=1), AfterValidator(absolute)]
+Locations = Annotated[list[Location], one_or_more, Field(min_length=1)]
+# `auto` is held as None, so that a switch is true only if the user has switched it on.
+Switch = Annotated[
+    bool | None,
+    BeforeValidator(lambda value: None if value == "auto" else value),
+    PlainSerializer(lambda value: "auto" if value is None else value),
+]
+
+
+log = logging.getLogger(__name__)
+
+
+class OtherLabel(Section):
+    label: str
+    task: Task | None = None
+    positive: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        return {"label": value} if isinstance(value, str) else value
+
+    def idle_keys(self) -> dict[str, str]:
+        return {"positive": "in a regression"} if self.task == "regression" else {}
+
+
+class DataConfig(Section):
+    train: Locations
+    valid: Locations | None = None
+    test: Locations | None = None
+    label: str
+    other_labels: Annotated[list[OtherLabel], one_or_more] = []  # noqa: RUF012
+    task: Task | None = None
+    positive: str | None = None
+    weight: str | None = None
+    time: str | None = None
+    valid_share: float = Field(0.1, gt=0, lt=1)
+    keep_negatives: float = Field(1.0, gt=0, le=1)
+    fit_rows: PositiveInt = 20_000_000
+    shuffle_rows: NonNegativeInt = 524_288
+    lanes: int = Field(16, ge=1, le=4096)
+
+    @property
+    def labels(self) -> list[str]:
+        return [self.label, *(other.label for other in self.other_labels)]
+
+    def idle_keys(self) -> dict[str, str]:
+        idle = dict.fromkeys(["valid_share", "time"] if self.valid else [], "with data.valid")
+        return idle | ({"positive": "in a regression"} if self.task == "regression" else {})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _label_may_be_a_list(cls, keys: Any) -> Any:
+        if isinstance(keys, dict) and isinstance(labels := keys.get("label"), list) and labels:
+            return keys | {"label": labels[0], "other_labels": labels[1:]}
+        return keys
+
+
+class TrainConfig(Section):
+    epochs: PositiveInt | None = None
+    max_epochs: PositiveInt = 30
+    patience: PositiveInt = 3
+    monitor: Literal[*chain(*MONITORS.values())] | None = None  # type: ignore[valid-type]
+    batch_size: PositiveInt | None = None
+    seed: int = Field(default=0, ge=0, lt=1 << 32)
+    optimizer: Literal["adam", "adagrad"] = "adam"
+    learning_rate: PositiveFloat = 0.001
+    table_optimizer: Literal["adagrad", "rowwise_adagrad", "adam"] = "adagrad"
+    table_learning_rate: PositiveFloat = 0.02
+    table_l2: NonNegativeFloat = 0.1
+    table_l2_rows: PositiveInt | None = None
+    clip_norm: NonNegativeFloat = 100.0
+    schedule: Literal["plateau", "cosine", "constant"] = "plateau"
+    warmup_steps: NonNegativeInt = 0
+    precision: Literal["auto", "float32", "tf32", "bfloat16"] = "auto"
+
+    def idle_keys(self) -> dict[str, str]:
+        return dict.fromkeys(["max_epochs", "patience"] if self.epochs else [], "with train.epochs")
+
+
+class ClusterConfig(Section):
+    workers: PositiveInt | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    sharding: Sharding = "auto"
+    min_workers: PositiveInt = 1
+    wait_seconds: NonNegativeFloat = 120
+    stuck_seconds: PositiveFloat = 600
+    max_restarts: NonNegativeInt = 5
+
+    @model_validator(mode="after")
+    def _least_is_no_more_than_wanted(self) -> Self:
+        if self.workers and self.min_workers > self.workers:
+            raise ValueError("min_workers must not be above workers")
+        return self
+
+
+class SpeedConfig(Section):
+    cache: Location | None = None
+    overlap: Switch = None
+    collectives: Literal["float32", "bfloat16"] = "float32"
+    compile: Switch = None
+    cuda_graphs: Switch = None
+    triton: Switch = None
+    fused_cin: Switch = None
+    profile: bool = False
+
+    @model_validator(mode="after")
+    def _can_work(self) -> Self:
+        if self.cache and is_remote(self.cache):
+            raise ValueError("cache must be a folder on each worker's own disk")
+        return self
+
+
+class CheckpointConfig(Section):
+    path: Location | None = None
+    every_steps: PositiveInt | None = None
+    every_minutes: PositiveFloat = 15
+    keep: PositiveInt = 2
+    background: bool | None = None
+
+
+class TrackingConfig(Section):
+    wait_seconds: NonNegativeFloat = 120
+
+
+class Config(Section):
+    version: int = 1
+    name: str
+    data: DataConfig
+    features: dict[str, FeatureConfig] | None = None
+    model: ModelConfig = DCNOptions()
+    train: TrainConfig = Field(default={}, validate_default=True)
+    cluster: ClusterConfig = ClusterConfig()
+    speed: SpeedConfig = SpeedConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    tracking: TrackingConfig = TrackingConfig()
+    nightly: NightlyConfig = NightlyConfig()
+    checks: ChecksConfig = ChecksConfig()
+    gate: GateConfig = GateConfig()
+
+    def resolved(self) -> dict[str, Any]:
+        """Every key that has an effect, with its value: a config that repeats this run."""
+        tree = self.model_dump(mode="json")
+        sections = [(self.data, tree["data"]), (self.train, tree["train"])]
+        sections += [(entry, tree["features"][c]) for c, entry in (self.features or {}).items()]
+        for section, values in sections:
+            for key in section.idle_keys():
+                del values[key]
+        return tree
+
+    def warn_of_ignored_keys(self) -> None:
+        """Stored configs hold these keys, so they can't be refused. A default gets no warning."""
+        ignored = []
+        if isinstance(self.model, SequenceOptions):
+            usual, features = FeatureConfig.model_fields["ngrams"].default, self.features or {}
+            ignored += [f"features.{c}.ngrams" for c in features if features[c].ngrams != usual]
+        if not self.model.lookup_width(1, RowShape(1, 0)):
+            keys = self.train.model_dump(
+                include={"table_l2", "table_l2_rows"}, exclude_defaults=True
+            )
+            ignored += [f"train.{key}" for key in keys]
+        for key in ignored:
+            log.warning(f"{key} has no effect with model.type {self.model.type}.")
+
+    def input_fields(self) -> tuple[dict[str, FeatureConfig], tuple[Derived, ...]]:
+        return input_fields(self.features or {}, self.model, self.cluster.sharding)
+
+    def keeping_norm_of(self, earlier: ModelOptions) -> Self:
+        """Keeps an earlier model's batch norm, unless this config names a norm."""
+        model = self.model
+        if not (isinstance(model, DeepOptions) and model.has_default_norm):
+            return self
+        if earlier.type != model.type or not earlier.effective_keys().get("batch_norm"):
+            return self
+        return self.model_copy(update={"model": replace(model, batch_norm=True)})
+
+    @field_validator("version")
+    @classmethod
+    def _known_version(cls, version: int) -> int:
+        if version != 1:
+            raise ValueError(f"this release reads format 1, not {version}; upgrade crossfuse")
+        return version
+
+    @field_validator("name")
+    @classmethod
+    def _fits_a_model_uri(cls, name: str) -> str:
+        if not (0 < len(name) <= 200 and name[0].isalnum()) or any(
+            not (character.isalnum() or character in "._-") for character in name
+        ):
+            raise ValueError("use up to 200 letters, digits, '.', '_' and '-', not a symbol first")
+        return name
+
+    @field_validator("train", mode="before")
+    @classmethod
+    def _model_sets_defaults(cls, keys: Any, known: ValidationInfo) -> Any:
+        if not isinstance(keys, dict) or "model" not in known.data:
+            return keys
+        defaults = known.data["model"].training_defaults()
+        return keys | {key: value for key, value in defaults.items() if keys.get(key) is None}
+
+    @field_validator("features", mode="before")
+    @classmethod
+    def _drop_switched_off(cls, features: Any) -> Any:
+        if not isinstance(features, dict):
+            return features
+        kept = {column: feature for column, feature in features.items() if feature is not None}
+        if not kept:
+            raise ValueError("list at least one column")
+        return kept
+
+    @model_validator(mode="after")
+    def _label_is_no_input(self) -> Self:
+        labels = self.data.labels
+        for label in labels:
+            if label in (self.features or {}):
+                raise ValueError(f"the label {label!r} is also under features; remove it there")
+            if label in (self.data.weight, self.data.time):
+                raise ValueError(f"the label {label!r} can't also be data.weight or data.time")
+            if labels.count(label) > 1:
+                raise ValueError(f"the label {label!r} is listed twice")
+        return self
+
+    @model_validator(mode="after")
+    def _shared_tables_exist(self) -> Self:
+        features = self.features or {}
+        owners = [
+            c
+            for c, f in features.items()
+            if f.kind in ("id", "ids") and not (f.table or f.separator)
+        ]
+        for column, feature in features.items():
+            if feature.table is not None and feature.table not in owners:
+                raise ValueError(
+                    f"features.{column}.table must name another feature of ids that has its own "
+                    f"table, not {feature.table!r}.{did_you_mean(feature.table, owners)}"
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _sharding_can_work(self) -> Self:
+        for key, sharding in self.chosen_shardings().items():
+            if sharding == "column_wise" and self.train.table_optimizer == "rowwise_adagrad":
+                raise ValueError(
+                    f"{key} column_wise would give each slice of a row its own rowwise_adagrad "
+                    "state, and so train another model. Use row_wise, or plain adagrad"
+                )
+        for column, feature in (self.features or {}).items():
+            if feature.gpu_cache and (feature.sharding or self.cluster.sharding) == "data_parallel":
+                raise ValueError(f"features.{column}.gpu_cache needs a table that is not copied")
+        return self
+
+    @model_validator(mode="after")
+    def _speed_suits_the_model(self) -> Self:
+        has_cin = len(self.model.effective_keys().get("cin_layers", ())) >= 2
+        for key in ("triton", "fused_cin"):
+            if getattr(self.speed, key) and not has_cin:
+                raise ValueError(f"speed.{key} has no effect without a CIN of two layers or more")
+        for key in ("compile", "cuda_graphs"):
+            if getattr(self.speed, key) and isinstance(self.model, SequenceOptions):
+                raise ValueError(f"speed.{key} needs batches of one shape; texts vary in length")
+        return self
+
+    def chosen_shardings(self) -> dict[str, Sharding]:
+        """The shardings that the user set and the planner must follow, by config key."""
+        chosen = {f"features.{c}.sharding": f.sharding for c, f in (self.features or {}).items()}
+        chosen["cluster.sharding"] = self.cluster.sharding
+        return {key: value for key, value in chosen.items() if value and value != "auto"}

@@ -1,0 +1,355 @@
+"""Fitted encoders: raw columns to table rows and scaled numbers, in training and serving alike."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, get_args
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from crossfuse.models.options import Field, Group, RowShape
+from crossfuse.pipeline.data.features.derived import Columns, Derived, sources_of, with_derived
+from crossfuse.pipeline.data.features.ids import Keys, canonical_ids, distinct_ids, id_keys
+from crossfuse.pipeline.data.features.key_index import KeyIndex
+from crossfuse.pipeline.data.features.kinds import FieldKind
+from crossfuse.pipeline.data.features.lists import list_items
+from crossfuse.pipeline.data.features.numbers import as_floats, comparable, signed_log
+from crossfuse.pipeline.data.features.roles import Role
+from crossfuse.pipeline.data.sources.schema import family
+
+# Every table starts with these two rows.
+UNSEEN_ROW, NULL_ROW, RESERVED_ROWS = 0, 1, 2
+# In standard deviations. One wild value must not overflow the cross network's polynomial.
+SCALED_LIMIT = 10.0
+LISTED_COUNTS = 4096
+# Up to this many rows, the time goes on the calls and not on the rows.
+FEW_ROWS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class TableEncoder:
+    """Maps a column to rows of its embedding table."""
+
+    column: str
+    kind: FieldKind
+    # Expected lookups of table row r for each training row: `frequencies[r % len(frequencies)]`.
+    frequencies: NDArray[np.float32]
+
+    @property
+    def table_rows(self) -> int:
+        raise NotImplementedError
+
+    def lookup(self, values: pa.Array) -> NDArray[np.int32]:
+        raise NotImplementedError
+
+    def encode(self, values: pa.Array) -> pa.Array:
+        if self.kind != "ids":
+            return pa.array(self.lookup(values))
+        items, lengths = list_items(values)
+        # A null or empty list looks up the null row once, so that having nothing can be learnt.
+        padded_lengths = np.maximum(lengths, 1)
+        rows = np.full(padded_lengths.sum(), NULL_ROW, np.int32)
+        rows[np.repeat(lengths > 0, padded_lengths)] = self.lookup(items)
+        return pa.LargeListArray.from_arrays(np.append(0, np.cumsum(padded_lengths)), rows)
+
+
+@dataclass(frozen=True, eq=False)
+class IdEncoder(TableEncoder):
+    def lookup(self, values: pa.Array) -> NDArray[np.int32]:
+        if (
+            pa.types.is_dictionary(values.type)
+            and _is_text(values.dictionary)
+            and len(values.dictionary) < len(values)
+        ):
+            rows = np.append(np.int32(NULL_ROW), self._rows_of_text(values.dictionary))
+            return rows.take(_from_one(values.indices), mode="clip")
+        if _is_text(values):
+            # Finding the distinct strings would take longer than hashing them all.
+            return self._rows_of_text(values)
+        ids, places = distinct_ids(self.column, values)
+        return self._rows_of_text(ids).take(places)
+
+    def _rows_of_text(self, ids: pa.Array) -> NDArray[np.int32]:
+        rows = self.rows_of(id_keys(ids.cast(pa.large_binary()))).astype(np.int32)
+        if ids.null_count:
+            np.putmask(rows, ids.is_null().to_numpy(zero_copy_only=False), NULL_ROW)
+        return rows
+
+    def rows_of(self, keys: Keys) -> NDArray[np.int64]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class VocabularyEncoder(IdEncoder):
+    """A row for each known id, in the order of their keys. Other ids share the unseen row."""
+
+    keys: Keys
+
+    @property
+    def table_rows(self) -> int:
+        return RESERVED_ROWS + len(self.keys)
+
+    def rows_of(self, keys: Keys) -> NDArray[np.int64]:
+        places, known = self._index.find(keys)
+        # The unseen row is 0, and a product is faster than a choice.
+        return (RESERVED_ROWS + places) * known
+
+    @cached_property
+    def _index(self) -> KeyIndex:
+        return KeyIndex(self.keys)
+
+
+@dataclass(frozen=True, eq=False)
+class HashEncoder(IdEncoder):
+    size: int
+
+    @property
+    def table_rows(self) -> int:
+        return self.size
+
+    def rows_of(self, keys: Keys) -> NDArray[np.int64]:
+        # numpy vectorises division by one number, but not the remainder.
+        size = np.uint64(self.size - RESERVED_ROWS)
+        return RESERVED_ROWS + (keys - keys // size * size).view(np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class SharedEncoder(IdEncoder):
+    """Looks ids up in another column's table. That column's frequencies count both."""
+
+    owner: IdEncoder
+
+    @property
+    def table_rows(self) -> int:
+        return self.owner.table_rows
+
+    def rows_of(self, keys: Keys) -> NDArray[np.int64]:
+        return self.owner.rows_of(keys)
+
+
+@dataclass(frozen=True, eq=False)
+class BinsEncoder(TableEncoder):
+    """A row for each common value, then a row for each quantile bin of the other values."""
+
+    common: NDArray[np.float64]
+    edges: NDArray[np.float64]
+
+    @property
+    def table_rows(self) -> int:
+        return RESERVED_ROWS + len(self.common) + len(self.edges) + 1
+
+    def lookup(self, values: pa.Array) -> NDArray[np.int32]:
+        if not pa.types.is_integer(values.type):
+            return self._search(as_floats(self.column, values))
+        # Most whole numbers are small counts, whose rows are in a list.
+        places = _from_one(values)
+        rows = self._rows_of_counts.take(places, mode="clip")
+        if len(
+            others := np.flatnonzero(
+                ((places - 1).view(np.uint64) >= LISTED_COUNTS) & _present(values)
+            )
+        ):
+            rows[others] = self._search(as_floats(self.column, values.take(others)))
+        return rows
+
+    @cached_property
+    def _rows_of_counts(self) -> NDArray[np.int32]:
+        return self._search(np.append(np.nan, np.arange(LISTED_COUNTS)))
+
+    def _search(self, numbers: NDArray[np.float64]) -> NDArray[np.int32]:
+        return self.rows_of(comparable(numbers))
+
+    def rows_of(self, rounded: NDArray[np.float64]) -> NDArray[np.int32]:
+        starts, rows = self._runs
+        return rows.take(starts.searchsorted(rounded, "right"))
+
+    @cached_property
+    def _runs(self) -> tuple[NDArray[np.float64], NDArray[np.int32]]:
+        """Where each run of numbers with one row starts, and the row of a search's result.
+
+        A common value is a run by itself. NaN sorts last, and so is the last run.
+        """
+        after = np.nextafter(self.common, np.inf)
+        starts = np.unique(np.concatenate([[-np.inf], self.edges, self.common, after]))
+        places, is_common = _find(self.common, starts)
+        bins = len(self.common) + np.searchsorted(self.edges, starts, side="right")
+        rows = RESERVED_ROWS + np.where(is_common, places, bins)
+        return np.append(starts, np.nan), np.array([NULL_ROW, *rows, NULL_ROW], np.int32)
+
+
+@dataclass(frozen=True, eq=False)
+class ScaledEncoder:
+    """Standardises a number, after `sign(x)·log(1 + |x|)` if `log`. Null becomes NaN."""
+
+    column: str
+    log: bool
+    mean: float
+    std: float
+    kind: FieldKind = "number"
+
+    def encode(self, values: pa.Array) -> pa.Array:
+        numbers = as_floats(self.column, values)
+        with np.errstate(over="ignore"):
+            scaled = ((signed_log(numbers) if self.log else numbers) - self.mean) / self.std
+        return pa.array(scaled.clip(-SCALED_LIMIT, SCALED_LIMIT).astype(np.float32))
+
+
+Encoder = TableEncoder | ScaledEncoder
+
+
+@dataclass(frozen=True)
+class Encoders:
+    lookups: tuple[TableEncoder, ...]
+    scaled: tuple[ScaledEncoder, ...]
+    derived: tuple[Derived, ...] = ()
+
+    @classmethod
+    def of(cls, encoders: Sequence[Encoder], derived: Sequence[Derived] = ()) -> "Encoders":
+        return cls(
+            tuple(encoder for encoder in encoders if isinstance(encoder, TableEncoder)),
+            tuple(encoder for encoder in encoders if isinstance(encoder, ScaledEncoder)),
+            tuple(derived),
+        )
+
+    @property
+    def all(self) -> tuple[Encoder, ...]:
+        return (*self.lookups, *self.scaled)
+
+    @cached_property
+    def tables(self) -> tuple[TableEncoder, ...]:
+        """The lookups that have a table of their own."""
+        return tuple(encoder for encoder in self.lookups if not isinstance(encoder, SharedEncoder))
+
+    @cached_property
+    def table_of_field(self) -> list[int]:
+        """For each of the lookups, its table's place in `tables`."""
+        return [self.tables.index(getattr(encoder, "owner", encoder)) for encoder in self.lookups]
+
+    @cached_property
+    def shape(self) -> RowShape:
+        lookups, numbers = ([each.column for each in own] for own in (self.lookups, self.scaled))
+        return row_shape(lookups, numbers, self.derived)
+
+    @cached_property
+    def roles(self) -> dict[str, Role]:
+        """The raw columns that the encoders read, with their roles."""
+        return sources_of({encoder.column: encoder.kind for encoder in self.all}, self.derived)
+
+    def encode(self, raw: Columns) -> pa.RecordBatch:
+        """A column for each encoder, named by its place: the lookups first, then the numbers."""
+        columns = with_derived(raw, self.derived)
+        is_few = 0 < len(columns[self.all[0].column]) <= FEW_ROWS
+        together = self._encode_together(columns) if is_few else {}
+        arrays = [
+            together[e.column] if e.column in together else e.encode(columns[e.column])
+            for e in self.all
+        ]
+        return pa.RecordBatch.from_arrays(arrays, [*map(str, range(len(arrays)))])
+
+    def _encode_together(self, columns: Columns) -> dict[str, pa.Array]:
+        """One call hashes the ids of all the columns, and one rounds their numbers."""
+        singles = [e for e in self.lookups if isinstance(e, IdEncoder) and e.kind == "id"]
+        binned, rows = [e for e in self.lookups if isinstance(e, BinsEncoder)], []
+        if singles:
+            ids = pa.concat_arrays([canonical_ids(e.column, columns[e.column]) for e in singles])
+            keys = id_keys(ids).reshape(len(singles), -1)
+            found = np.concatenate([e.rows_of(own) for e, own in zip(singles, keys, strict=True)])
+            rows.append(np.where(_present(ids), found, NULL_ROW))
+        if binned:
+            numbers = comparable(np.array([as_floats(e.column, columns[e.column]) for e in binned]))
+            rows += [e.rows_of(own) for e, own in zip(binned, numbers, strict=True)]
+        if not rows:
+            return {}
+        every = pa.array(np.concatenate(rows, dtype=np.int32))
+        count = len(every) // len(done := [*singles, *binned])
+        return {e.column: every.slice(n * count, count) for n, e in enumerate(done)}
+
+
+@dataclass(frozen=True)
+class EncodedRows:
+    """Encoded rows as [columns, rows] matrices. `lists` are keyed by their field's place."""
+
+    ids: NDArray[np.int32]
+    lists: dict[int, pa.LargeListArray]
+    floats: NDArray[np.float32]  # the scaled numbers, then any labels and the weight
+
+    @classmethod
+    def of(cls, encoded: pa.RecordBatch) -> "EncodedRows":
+        ids, floats, lists = [], [], {}
+        for place, column in enumerate(encoded.columns):
+            if isinstance(column, pa.Int32Array):
+                ids.append(column.to_numpy())
+            elif isinstance(column, pa.FloatArray):
+                floats.append(column.to_numpy())
+            else:
+                lists[place] = column
+
+        def matrix(columns: list[np.ndarray], dtype: type) -> np.ndarray:
+            return np.array(columns, dtype).reshape(len(columns), len(encoded))
+
+        return cls(matrix(ids, np.int32), lists, matrix(floats, np.float32))
+
+    @classmethod
+    def joined(cls, pieces: Sequence["EncodedRows"]) -> "EncodedRows":
+        return cls(
+            np.concatenate([piece.ids for piece in pieces], axis=1),
+            {n: pa.concat_arrays([piece.lists[n] for piece in pieces]) for n in pieces[0].lists},
+            np.concatenate([piece.floats for piece in pieces], axis=1),
+        )
+
+    def __len__(self) -> int:
+        return self.ids.shape[1]
+
+    def __getitem__(self, run: slice) -> "EncodedRows":
+        lists = {place: column[run] for place, column in self.lists.items()}
+        return EncodedRows(self.ids[:, run], lists, self.floats[:, run])
+
+    def take(self, order: NDArray[np.int64]) -> "EncodedRows":
+        lists = {place: column.take(order) for place, column in self.lists.items()}
+        return EncodedRows(self.ids.take(order, axis=1), lists, self.floats.take(order, axis=1))
+
+
+def row_shape(
+    lookups: Sequence[str], numbers: Sequence[str], derived: Sequence[Derived]
+) -> RowShape:
+    forms = {made.column: made.form for made in derived}
+    sources = {made.column: next(iter(made.sources)) for made in derived if made.form != "cross"}
+    special: dict[str | None, Group] = {"cross": "crosses", "tokens": "sequences"}
+    groups = {name: special.get(forms.get(name), "lookups") for name in lookups}
+    groups |= dict.fromkeys(numbers, "numbers")
+    named = tuple(Field(name, group, sources.get(name, name)) for name, group in groups.items())
+    texts = [n for n, column in enumerate(lookups) if forms.get(column) in ("characters", "words")]
+    counts: Any = {group: [*groups.values()].count(group) for group in get_args(Group)}
+    return RowShape(**counts, texts=tuple(texts), named=named)
+
+
+def _from_one(integers: pa.Array) -> NDArray[np.int64]:
+    """Each integer plus 1, and 0 for a null. Arrow's `fill_null` takes three times as long."""
+    stored = pa.Array.from_buffers(
+        integers.type, len(integers), [None, integers.buffers()[1]], 0, integers.offset
+    )
+    places = stored.to_numpy().astype(np.int64)
+    places += 1
+    places *= _present(integers)
+    return places
+
+
+def _present(values: pa.Array) -> NDArray[np.bool_] | bool:
+    if not values.null_count:
+        return True
+    bits = np.unpackbits(np.frombuffer(values.buffers()[0], np.uint8), bitorder="little")
+    return bits[values.offset :][: len(values)].view(bool)
+
+
+def _is_text(values: pa.Array) -> bool:
+    return not pa.types.is_dictionary(values.type) and family(values.type) == "text"
+
+
+def _find(known: np.ndarray, values: np.ndarray) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """Each value's place in the sorted array `known`, and whether it is really there."""
+    if len(known) == 0:
+        return np.zeros(len(values), np.int64), np.zeros(len(values), bool)
+    places = np.minimum(np.searchsorted(known, values), len(known) - 1)
+    return places, known[places] == values

@@ -1,0 +1,253 @@
+"""Fits the encoders in one pass, in memory that doesn't grow with the number of rows."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import repeat
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from crossfuse.pipeline.data.features import encoders
+from crossfuse.pipeline.data.features.derived import (
+    Columns,
+    Derived,
+    small_chunks,
+    sources_of,
+    with_derived,
+)
+from crossfuse.pipeline.data.features.ids import Keys, distinct_ids, id_keys
+from crossfuse.pipeline.data.features.kinds import MAX_TABLE_ROWS, FeatureConfig
+from crossfuse.pipeline.data.features.lists import list_items
+from crossfuse.pipeline.data.features.numbers import as_floats, comparable, signed_log
+from crossfuse.pipeline.data.sources.sample import Chunks
+from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.metrics.keyed_sums import KeyedSums
+from crossfuse.pipeline.system.memory import host_memory
+
+NUMBER_SAMPLE_ROWS = 1 << 18
+# A number that this many sampled rows share gets a table row of its own.
+COMMON_VALUE_ROWS = 20
+# A larger hashed table shares frequencies between rows, so that no worker keeps one for each.
+HASH_FREQUENCIES = 1 << 20
+COUNTING_BYTES_PER_ID = 80
+
+log = logging.getLogger(__name__)
+
+
+class TrainingRows(Protocol):
+    """What fitting needs of the loader's `Split`."""
+
+    @property
+    def rows(self) -> int: ...
+    def sample(self, columns: list[str], max_rows: int) -> tuple[int, Chunks]: ...
+
+
+def fit_encoders(
+    split: TrainingRows,
+    features: Mapping[str, FeatureConfig],
+    max_rows: int,
+    derived: Sequence[Derived] = (),
+) -> encoders.Encoders:
+    fitters = [
+        _FITTERS[feature.encoding](column, feature)
+        for column, feature in features.items()
+        if feature.table is None
+    ]
+    for fitter in fitters:
+        fitter.kinds |= {c: f.field_kind for c, f in features.items() if f.table == fitter.column}
+    # An exact encoding must meet every id, so it reads all of the rows.
+    exact = [f for f in fitters if f.feature.encoding == "exact" and split.rows > max_rows]
+    fitted = _fit(split, [fitter for fitter in fitters if fitter not in exact], max_rows, derived)
+    fitted |= _fit(split, exact, split.rows, derived)
+    for column, feature in features.items():
+        if feature.table is not None:
+            unused = np.empty(0, np.float32)
+            fitted[column] = encoders.SharedEncoder(
+                column, feature.field_kind, unused, fitted[feature.table]
+            )
+    return encoders.Encoders.of([fitted[column] for column in features], derived)
+
+
+def _fit(
+    split: TrainingRows, fitters: "list[_Fitter]", max_rows: int, derived: Sequence[Derived]
+) -> dict[str, Any]:
+    kinds = {column: kind for fitter in fitters for column, kind in fitter.kinds.items()}
+    derived = [made for made in derived if made.column in kinds]
+    rows, chunks = split.sample(list(sources_of(kinds, derived)), max_rows)
+    random = np.random.default_rng(0)
+    with ThreadPoolExecutor(min(pa.cpu_count(), 8)) as pool:
+        for file, chunk in chunks if fitters else ():
+            with file.named_in_errors():
+                for raw in small_chunks(chunk, derived):
+                    sampled = random.random(len(raw)) < NUMBER_SAMPLE_ROWS / rows
+                    columns = with_derived(raw, derived)
+                    list(pool.map(_add_chunk, fitters, repeat(columns), repeat(sampled)))
+    return {fitter.column: fitter.finish(rows) for fitter in fitters}
+
+
+class _Fitter:
+    def __init__(self, column: str, feature: FeatureConfig) -> None:
+        self.column = column
+        self.feature = feature
+        # Every column that uses this one's table.
+        self.kind = feature.field_kind
+        self.kinds = {column: self.kind}
+
+    def add(self, column: str, values: pa.Array, sampled: NDArray[np.bool_]) -> None:
+        raise NotImplementedError
+
+    def finish(self, rows: int) -> encoders.TableEncoder | encoders.ScaledEncoder:
+        raise NotImplementedError
+
+
+def _add_chunk(fitter: _Fitter, chunk: Columns, sampled: NDArray[np.bool_]) -> None:
+    for column in fitter.kinds:
+        fitter.add(column, chunk[column], sampled)
+
+
+class MostCommonIds(KeyedSums):
+    """Counts ids, forgetting the rarest whenever there are more than `capacity`."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__(columns=1)
+        self.capacity = capacity
+
+    def shrink(self, keys: Keys, sums: NDArray[np.float64]) -> tuple[Keys, NDArray[np.float64]]:
+        kept = _largest(sums[0], self.capacity)
+        return keys[kept], sums[:, kept]
+
+
+def _largest(counts: NDArray[np.float64], limit: int) -> NDArray[np.int64] | slice:
+    """Selects the `limit` largest counts, keeping their order."""
+    if len(counts) <= limit:
+        return slice(None)
+    return np.sort(np.argsort(-counts, kind="stable")[:limit])
+
+
+class _EveryId(KeyedSums):
+    def __init__(self, column: str) -> None:
+        super().__init__(columns=1)
+        self._column = column
+        self._most = host_memory()[1] // COUNTING_BYTES_PER_ID
+
+    def shrink(self, keys: Keys, sums: NDArray[np.float64]) -> tuple[Keys, NDArray[np.float64]]:
+        # There may be twice as many by the next merge.
+        if 2 * len(keys) > self._most:
+            raise InputError(
+                f"Column {self._column!r} has over {self._most // 2:,} ids, more than the driver "
+                f"can count. Give it more memory, or set features.{self._column}.encoding=hash."
+            )
+        return keys, sums
+
+
+class _VocabularyFitter(_Fitter):
+    def __init__(self, column: str, feature: FeatureConfig) -> None:
+        super().__init__(column, feature)
+        # Spare room gives an id time to show that it is common before it is forgotten.
+        capacity = max(2 * feature.size, 1 << 16)
+        self.counts = _EveryId(column) if feature.encoding == "exact" else MostCommonIds(capacity)
+        self.nulls = 0
+        self.lookups = 0
+
+    def add(self, column: str, values: pa.Array, sampled: NDArray[np.bool_]) -> None:
+        if self.kinds[column] == "ids":
+            values, lengths = list_items(values)
+            self.nulls += int((lengths == 0).sum())
+        ids, places = distinct_ids(column, values)
+        counts = np.bincount(places, minlength=len(ids)).astype(float)
+        valid = ids.is_valid().to_numpy(zero_copy_only=False)
+        self.nulls += int(counts[~valid].sum())
+        self.lookups += int(counts[valid].sum())
+        self.counts.add(id_keys(ids)[valid], counts[None, valid])
+
+    def finish(self, rows: int) -> encoders.VocabularyEncoder:
+        keys, (counts,) = self.counts.totals()
+        common = counts >= self.feature.min_count
+        keys, counts = keys[common], counts[common]
+        is_exact = self.feature.encoding == "exact"
+        room = (MAX_TABLE_ROWS if is_exact else self.feature.size) - encoders.RESERVED_ROWS
+        if len(keys) > room and is_exact:
+            raise InputError(
+                f"Column {self.column!r} has {len(keys):,} ids, and a table has {room:,} rows at "
+                f"most. Raise features.{self.column}.min_count, or hash it."
+            )
+        if len(keys) > room:
+            name = (
+                self.column.rpartition(":")[0]
+                if self.feature.kind == "text" or self.feature.separator
+                else self.column
+            )
+            log.warning(
+                f"Column {self.column!r} has more ids than its table's {self.feature.size:,} rows, "
+                f"so the rarest share one. Raise features.{name}.size to keep them apart."
+            )
+        kept = _largest(counts, room)
+        lookups = np.concatenate([np.zeros(encoders.RESERVED_ROWS), counts[kept]])
+        lookups[[encoders.UNSEEN_ROW, encoders.NULL_ROW]] = self.lookups - lookups.sum(), self.nulls
+        frequencies = (lookups / rows).astype(np.float32)
+        return encoders.VocabularyEncoder(self.column, self.kind, frequencies, keys[kept])
+
+
+class _HashFitter(_Fitter):
+    def __init__(self, column: str, feature: FeatureConfig) -> None:
+        super().__init__(column, feature)
+        self.encoder = encoders.HashEncoder(
+            column, self.kind, np.empty(0, np.float32), feature.size
+        )
+        self.lookups = np.zeros(min(feature.size, HASH_FREQUENCIES), np.int64)
+
+    def add(self, column: str, values: pa.Array, sampled: NDArray[np.bool_]) -> None:
+        rows = replace(self.encoder, column=column, kind=self.kinds[column]).encode(values)
+        rows = rows.flatten() if self.kinds[column] == "ids" else rows
+        np.add.at(self.lookups, rows.to_numpy() % len(self.lookups), 1)
+
+    def finish(self, rows: int) -> encoders.HashEncoder:
+        return replace(self.encoder, frequencies=(self.lookups / rows).astype(np.float32))
+
+
+class _NumberFitter(_Fitter):
+    def __init__(self, column: str, feature: FeatureConfig) -> None:
+        super().__init__(column, feature)
+        self.sample: list[NDArray[np.float64]] = []
+
+    def add(self, column: str, values: pa.Array, sampled: NDArray[np.bool_]) -> None:
+        self.sample.append(as_floats(self.column, values)[sampled])
+
+    def finish(self, rows: int) -> encoders.BinsEncoder | encoders.ScaledEncoder:
+        sample = np.concatenate(self.sample)
+        if self.feature.encoding == "bins":
+            return fit_bins(self.column, sample, self.feature.bins)
+        use_log = self.feature.encoding == "log"
+        # Beyond this limit a square overflows, and the value is a placeholder rather than data.
+        finite = sample[np.abs(sample) < 1e150]
+        finite = signed_log(finite) if use_log else finite
+        if len(finite) == 0:
+            return encoders.ScaledEncoder(self.column, use_log, 0.0, 1.0)
+        spread = float(finite.std()) if np.ptp(finite) > 0 else 1.0
+        return encoders.ScaledEncoder(self.column, use_log, float(finite.mean()), spread or 1.0)
+
+
+def fit_bins(column: str, sample: NDArray[np.float64], bins: int) -> encoders.BinsEncoder:
+    present = comparable(sample[~np.isnan(sample)])
+    values, counts = np.unique(present, return_counts=True)
+    edges = np.empty(0)
+    if len(present):
+        edges = np.unique(np.quantile(present, np.arange(1, bins) / bins, method="lower"))
+    common = values[counts >= COMMON_VALUE_ROWS]
+    encoder = encoders.BinsEncoder(column, "number", np.empty(0, np.float32), common, edges)
+    lookups = np.bincount(encoder.lookup(pa.array(sample)), minlength=encoder.table_rows)
+    return replace(encoder, frequencies=(lookups / len(sample)).astype(np.float32))
+
+
+_FITTERS: dict[str, type[_Fitter]] = {
+    "vocabulary": _VocabularyFitter,
+    "exact": _VocabularyFitter,
+    "hash": _HashFitter,
+    "bins": _NumberFitter,
+    "log": _NumberFitter,
+    "standard": _NumberFitter,
+}

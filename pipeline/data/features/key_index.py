@@ -1,0 +1,37 @@
+"""Finds keys in a sorted vocabulary, in about one step each."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crossfuse.pipeline.data.features.ids import Keys
+
+# Small vocabularies get more slots than keys, so that few keys share one.
+SPARE_BITS, MOST_SPARE_SLOT_BITS = 3, 20
+FEW_KEYS = 32
+
+
+class KeyIndex:
+    """Keys are hashes, so a key's first bits say nearly where it stands among the others."""
+
+    def __init__(self, keys: Keys) -> None:
+        self._keys = keys
+        bits = len(keys).bit_length()
+        bits = max(bits - 1, min(bits + SPARE_BITS, MOST_SPARE_SLOT_BITS))
+        self._shift = np.uint64(64 - bits)
+        self._starts = keys.searchsorted(
+            np.arange(1 << bits, dtype=np.uint64) << self._shift
+        ).astype(np.int32)
+
+    def find(self, keys: Keys) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+        """Each key's place in the vocabulary, and whether it is really there."""
+        if len(keys) <= FEW_KEYS and len(self._keys):
+            places = self._keys.searchsorted(keys)
+            return places, self._keys.take(places, mode="clip") == keys
+        places = self._starts.take((keys >> self._shift).view(np.int64)).astype(np.int64)
+        if len(self._keys) == 0:
+            return places, np.zeros(len(keys), bool)
+        found = self._keys.take(places, mode="clip")
+        further = np.flatnonzero(found < keys)
+        places[further] = self._keys.searchsorted(keys[further])
+        found[further] = self._keys.take(places[further], mode="clip")
+        return places, found == keys

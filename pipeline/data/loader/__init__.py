@@ -1,0 +1,1 @@
+"""Which rows train, in which order, and as which batches."""

@@ -1,0 +1,62 @@
+"""One worker's encoded rows for one step, as tensors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from crossfuse.models.options import RowShape
+from crossfuse.pipeline.data.features.encoders import EncodedRows
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One worker's rows.
+
+    TorchRec needs the same batch size on every worker, so `lengths` is padded with empty bags.
+    They look nothing up, and their outputs are cut off before the towers.
+    """
+
+    ids: Tensor  # table rows, field by field
+    lengths: Tensor  # [fields, padded rows]
+    numbers: Tensor  # [rows, numbers, 2]: the value or 0, and whether it is null
+    labels: Tensor  # [rows, labels], or empty when scoring
+    weights: Tensor  # [rows], likewise
+
+    @property
+    def rows(self) -> int:
+        return len(self.numbers)
+
+    @property
+    def bag_sizes(self) -> Tensor:
+        """[rows, fields]"""
+        return self.lengths[:, : self.rows].T
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        return Batch(*(change(getattr(self, field.name)) for field in fields(self)))
+
+
+def make_batch(
+    rows: EncodedRows | None, shape: RowShape, padded_rows: int, labels: int = 1
+) -> Batch:
+    """`rows` is None for a worker that has none in this step."""
+    if rows is None:
+        rows = EncodedRows(
+            np.empty((0, 0), np.int32), {}, np.empty((shape.numbers + labels + 1, 0), np.float32)
+        )
+    lengths = np.zeros((shape.bags + shape.sequences, padded_rows), np.int32)
+    lengths[:, : len(rows)] = 1
+    ids = rows.ids.reshape(-1)
+    if rows.lists:
+        by_field = list(rows.ids)
+        for place, column in rows.lists.items():
+            by_field.insert(place, column.flatten().to_numpy())
+            lengths[place, : len(rows)] = np.diff(column.offsets.to_numpy())
+        ids = np.concatenate(by_field)
+    values, target = rows.floats[: shape.numbers].T, rows.floats[shape.numbers :]
+    is_null = np.isnan(values)
+    numbers = np.stack([np.where(is_null, 0, values), is_null], axis=2)
+    tensors = ids, lengths, numbers, target[:-1].T, target[-1:].reshape(-1)
+    return Batch(*map(torch.from_numpy, tensors))

@@ -1,0 +1,85 @@
+"""`speed.cache`: each row group's encoded rows, kept on the worker's disk for later epochs."""
+
+import hashlib
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, fields, is_dataclass
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from crossfuse.pipeline.data.features.encoders import Encoders
+from crossfuse.pipeline.data.loader.split import Part, Split
+from crossfuse.pipeline.errors import RunError
+from crossfuse.pipeline.storage.local_files import atomic
+
+UNUSED_DAYS = 7
+
+
+@dataclass(frozen=True)
+class RowCache:
+    folder: Path
+    split: Split
+    encoders: Encoders
+
+    def read(self, part: Part, chunks: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        """The stored rows, or else `chunks`, which it stores.
+
+        A file is named after everything that decides its contents, so none is ever stale.
+        """
+        source = part.file.path, part.file.footer_digest, part.file.modified(), part.group
+        name = _digest((*source, part.label, self.split.holdout_of(part.file)))
+        path = self.folder / self._recipe / f"{name}.arrow"
+        with suppress(OSError, pa.ArrowInvalid):
+            os.utime(path)
+            return _mapped(path)
+        first = next(chunks)
+        try:
+            with atomic(path) as scratch, scratch.open("wb") as file:
+                with pa.ipc.new_file(file, first.schema) as writer:
+                    for chunk in chain([first], chunks):
+                        writer.write_batch(chunk)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise RunError(
+                f"The cache in {self.folder} can't be written: {error.strerror or error}. Make "
+                "room there, or go on with another speed.cache or none."
+            ) from None
+        return _mapped(path)
+
+    @cached_property
+    def _recipe(self) -> str:
+        _evict(self.folder)
+        code = sorted(Path(__file__).parents[1].rglob("*.py"))
+        rows = self.split.target, self.split.held_out, self.split.keep_negatives
+        return _digest((self.encoders, *rows, *map(Path.read_bytes, code)))
+
+
+def _evict(folder: Path) -> None:
+    for path in folder.glob("/".join(["[0-9a-f]" * 32] * 2) + ".arrow"):
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > UNUSED_DAYS * 86_400:
+                path.unlink()
+                path.parent.rmdir()
+
+
+def _mapped(path: Path) -> Iterator[pa.RecordBatch]:
+    reader = pa.ipc.open_file(pa.memory_map(str(path)))
+    return map(reader.get_batch, range(reader.num_record_batches))
+
+
+def _digest(value: Any) -> str:
+    if is_dataclass(value):
+        names = (field.name for field in fields(value) if field.name != "frequencies")
+        value = type(value).__name__, *(getattr(value, name) for name in names)
+    if isinstance(value, tuple):
+        value = [*map(_digest, value)]
+    contents = value.data if isinstance(value, np.ndarray) else repr(value).encode()
+    return hashlib.sha256(contents).hexdigest()[:32]

@@ -1,0 +1,1 @@
+"""What `init` guesses about each column."""

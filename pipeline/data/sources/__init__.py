@@ -1,0 +1,1 @@
+"""Where rows come from: listing files, and reading their footers, schemas and row groups."""

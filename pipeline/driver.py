@@ -1,0 +1,222 @@
+"""One training run, from a config to a registered model. The functions stand in that order.
+
+Every step can be repeated, so a later driver goes on from wherever an earlier one stopped. Ray is
+imported late, so that bad input is refused without waiting for it to load.
+"""
+
+import logging
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+
+from crossfuse.pipeline.cluster.submitted_job import ACCEPTED
+from crossfuse.pipeline.config.schema import Config
+from crossfuse.pipeline.errors import DivergedError, InputError, OutageError, RunError
+from crossfuse.pipeline.reports.training_progress import TrainingDisplay
+from crossfuse.pipeline.storage.checksummed import DamagedError
+from crossfuse.pipeline.storage.credentials import redacted
+from crossfuse.pipeline.storage.local_files import home, in_ray_job
+from crossfuse.pipeline.storage.locations import is_remote
+from crossfuse.pipeline.tables.description import check_device_options
+from crossfuse.pipeline.tracking.artifacts import is_local
+from crossfuse.pipeline.tracking.outbox import retrying
+from crossfuse.pipeline.tracking.registry import register
+from crossfuse.pipeline.tracking.run import TrackedRun
+from crossfuse.pipeline.tracking.store import is_embedded
+from crossfuse.pipeline.train.checkpoint.files import Checkpoint
+from crossfuse.pipeline.train.checkpoint.run_folder import TakenOverError
+from crossfuse.pipeline.train.events import Event, Incident, Metrics, Outcome, Started
+from crossfuse.pipeline.train.prepare import CheckedData, check_data
+from crossfuse.pipeline.train.run_record import StoredRun
+from crossfuse.pipeline.train.training_setup import TrainingSetup, local_paths
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """`metrics` are the best epoch's. `rows_trained` counts the rows of every epoch, once."""
+
+    run_id: str
+    model_uri: str
+    rows_trained: int
+    epochs: int
+    best_epoch: int
+    rows_per_second: float
+    metrics: Metrics
+    resumed_from: list[int]
+
+
+def run_to_registry(config: Config, stored: StoredRun | None = None) -> TrainResult:
+    """Starts a new run, or finishes the `stored` one."""
+    is_new, data = stored is None, None
+    config.warn_of_ignored_keys()
+    if stored is None or stored.record.outcome is None:
+        data = check_data(config)
+        from crossfuse.pipeline.cluster.session import check_local_machine
+
+        check_local_machine(data.config)
+        stored = stored or StoredRun.create(data, uses_mlflow_server=not is_embedded())
+        stored.check_same_model(data.config)
+        stored.adopt(data)
+    return train_and_register(stored, data, config.tracking.wait_seconds, is_new)
+
+
+def train_and_register(
+    stored: StoredRun, data: CheckedData | None, patience: float, is_new: bool
+) -> TrainResult:
+    """`data` is None if the training is done. `patience` is how long to wait for MLflow."""
+    stored.folder.claim()
+    if in_ray_job() and is_embedded():
+        log.warning(f"MLFLOW_TRACKING_URI is not set, so the run stays on this node, in {home()}.")
+    with _tracked(stored, is_new) as run:
+        if data is not None:
+            _train_on_ray(data, stored, run)
+        return _register(stored, run, patience)
+
+
+def _train_on_ray(data: CheckedData, stored: StoredRun, run: TrackedRun) -> None:
+    from crossfuse.pipeline.cluster.capacity import wait_for_a_node, wanted_workers
+    from crossfuse.pipeline.cluster.recovery import Recovery
+    from crossfuse.pipeline.cluster.session import ray_session
+    from crossfuse.pipeline.cluster.shared_paths import check_nodes
+
+    cluster = data.config.cluster
+    with ray_session(cluster.workers or cluster.min_workers, data.config.model.type):
+        wait_for_a_node(cluster)
+        workers = wanted_workers(cluster)
+        check_device_options(data.config, workers.use_gpu)
+        check_nodes(local_paths(stored.folder, data.splits), "GPU" if workers.use_gpu else "CPU")
+        log.info(f"{ACCEPTED}{stored.folder.root}")
+        setup = fitted_setup(stored, data, workers.count, workers.use_gpu)
+        log.info("Starting workers")
+        with TrainingDisplay(setup) as display:
+
+            def on_event(event: Event) -> None:
+                _record(stored, event)
+                display.show(event)
+                run.log(event)
+
+            Recovery(setup, workers, on_event).run()
+
+
+def fitted_setup(
+    stored: StoredRun, data: CheckedData, workers: int = 1, use_gpu: bool = False
+) -> TrainingSetup:
+    """Fits and stores the encoders, unless an earlier driver did. Gives what the workers need."""
+    stored.scale_defaults(data.config, workers, use_gpu)
+    if not stored.has_spec():
+        stored.save_spec(data.fit())
+    return stored.setup(data)
+
+
+def _record(stored: StoredRun, event: Event) -> None:
+    record, note = stored.record, None
+    match event:
+        case Started():
+            if record.started is not None:
+                record.resumed_from.append(event.step)
+                note = f"Resumed at step {event.step:,} on {event.workers} worker(s)."
+                log.info(note)
+            record.started = event
+        case Incident():
+            note = redacted(event.text)
+            log.warning(note)
+        case Outcome():
+            record.outcome = event
+        case _:
+            return
+    if note is not None:
+        record.incidents.append(f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ} {note}")
+    # Without this save, a later driver would only lack a note, or repeat some steps.
+    with suppress(OutageError):
+        stored.save()
+
+
+def _register(stored: StoredRun, run: TrackedRun, patience: float) -> TrainResult:
+    record, outcome = stored.record, stored.record.outcome
+    assert record.started is not None and outcome is not None
+    run.log(record.started)
+    run.log(outcome)
+
+    def end_run() -> None:
+        run.client.set_terminated(run.info.run_id)
+        stored.save()
+
+    try:
+        run.flush(patience)
+        if record.model_uri is None or record.is_kept or record.night:
+            files = retrying(partial(stored.model_files, outcome.checkpoint), patience)
+            record.model_uri = register(run.client, run.info, record, files, patience)
+            # A copy on the driver's own disk may go with its node.
+            record.is_kept = is_remote(str(stored.folder.root)) and is_local(run.info.artifact_uri)
+        retrying(end_run, patience)
+    except TakenOverError:
+        raise
+    except DamagedError as error:
+        record.outcome = None
+        stored.save()
+        raise RunError(f"The model was damaged in storage: {error}.") from None
+    except RunError as error:
+        raise RunError(
+            f"The model is trained, but not registered. {error}\nIt is safe in storage, and this "
+            f"registers it: {_resume_command(stored)}"
+        ) from None
+    with suppress(RunError, OSError):
+        _remove_checkpoints(stored, outcome)
+    return TrainResult(
+        run.info.run_id,
+        record.model_uri,
+        outcome.rows_trained,
+        outcome.epochs,
+        outcome.best_epoch,
+        outcome.rows_per_second,
+        outcome.metrics,
+        record.resumed_from,
+    )
+
+
+def _remove_checkpoints(stored: StoredRun, outcome: Outcome) -> None:
+    checkpoints = stored.folder.checkpoints
+    if stored.record.night:
+        for name in set(checkpoints.names()) - {outcome.checkpoint}:
+            Checkpoint(checkpoints / name).remove()
+    elif stored.record.is_kept:
+        log.warning(f"MLflow has the model on a local disk, so {stored.folder.root} is kept.")
+    else:
+        checkpoints.remove()
+        stored.folder.spec.remove()
+
+
+@contextmanager
+def _tracked(stored: StoredRun, is_new: bool) -> Iterator[TrackedRun]:
+    """If the block fails, so does the run, and the user learns how to go on with it."""
+    run = TrackedRun(stored)
+    try:
+        run.begin()
+        yield run
+    except BaseException as error:
+        try:
+            with suppress(OutageError, OSError):
+                stored.folder.check_owner()
+        except TakenOverError:
+            run.abandon()
+            raise
+        run.fail(error)
+        if is_new and isinstance(error, InputError) and stored.record.started is None:
+            with suppress(RunError, OSError):
+                stored.folder.root.remove()
+        elif not isinstance(error, DivergedError) and (
+            stored.record.outcome is None or not isinstance(error, RunError)
+        ):
+            log.info(f"To go on from the last checkpoint: {_resume_command(stored)}")
+        raise
+
+
+def _resume_command(stored: StoredRun) -> str:
+    if night := stored.record.night:
+        return f"crossfuse nightly CONFIG --date {night.date}"
+    return shlex.join(["crossfuse", "train", "--resume", str(stored.folder.root)])

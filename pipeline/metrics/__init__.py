@@ -1,0 +1,1 @@
+"""Metrics that merge across workers, and confidence intervals. catalog.py lists them."""

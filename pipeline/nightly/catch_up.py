@@ -1,0 +1,177 @@
+"""Takes the lock, and runs each night that is due, in order."""
+
+import datetime as dt
+import logging
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from crossfuse.pipeline.config.schema import Config
+from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.nightly.candidate_run import CandidateRunner
+from crossfuse.pipeline.nightly.day_status import DayStatuses
+from crossfuse.pipeline.nightly.days import Calendar
+from crossfuse.pipeline.nightly.decisions import read_decisions
+from crossfuse.pipeline.nightly.lineage import open_champion
+from crossfuse.pipeline.nightly.plan import NightPlan
+from crossfuse.pipeline.nightly.preflight import check_column_names, target_of
+from crossfuse.pipeline.nightly.verdicts import VerdictLog
+from crossfuse.pipeline.storage.locations import Folder
+from crossfuse.pipeline.storage.lock import LockHeldError, locked
+from crossfuse.pipeline.tracking.aliases import Registry
+from crossfuse.pipeline.tracking.nights import Night
+from crossfuse.pipeline.train.run_record import runs_folder
+
+_OVERRULED = (
+    "The champion was chosen by hand since this night. The next new day starts from it, and learns "
+    "any days that it lacks. To retrain now, add --full."
+)
+_REMEDY = " The next new day retrains from the start. To go back now, use `crossfuse rollback`."
+
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Request:
+    """`last` is the night that was asked for. `since` starts a backfill."""
+
+    config: Config
+    last: dt.date
+    since: dt.date | None
+    full: bool
+
+    @property
+    def state(self) -> Folder:
+        return runs_folder(self.config) / "nightly"
+
+
+def catch_up(request: Request, registry: Registry) -> list[Night]:
+    state = request.state
+    try:
+        with locked(state, request.config.nightly.lock_seconds) as confirm, ExitStack() as session:
+            runner = CandidateRunner(
+                registry, VerdictLog(registry), state / "runs", session, confirm
+            )
+            return list(_CatchUp(request, runner).nights())
+    except LockHeldError:
+        return [Night(str(request.last), "waiting", f"Another run holds the lock in {state}.")]
+
+
+class _CatchUp:
+    def __init__(self, request: Request, runner: CandidateRunner) -> None:
+        self._request, self._runner = request, runner
+        self._registry, self._verdicts = runner.registry, runner.verdicts
+        self._choice = self._registry.choice()
+        self._calendar = Calendar(request.config)
+        self._days = self._calendar.days(dt.datetime.now(dt.UTC))
+        self._ready = {date: day for date, day in self._days.items() if day.awaits is None}
+
+    def nights(self) -> Iterator[Night]:
+        for missed in self._missed():
+            if not self._is_skipped(missed):
+                yield from self._night(missed)
+        last = self._request.last
+        if self._is_skipped(last):
+            reason = "The day is skipped."
+            if last in self._learnt():
+                reason = f"The day is skipped, and the champion has learnt it.{_REMEDY}"
+            yield Night(str(last), "up_to_date", reason)
+        elif last not in self._ready:
+            cause = self._days[last].awaits if last in self._days else self._calendar.absence(last)
+            first = min(self._days, default=last)
+            hint = f" The first day is {first}." if last < first else ""
+            yield Night(str(last), "waiting", f"The day is not ready: {cause}.{hint}")
+        else:
+            yield from self._night(last)
+
+    def _missed(self) -> list[dt.date]:
+        """The earlier days that are due a night of their own. Any others join a later night."""
+        learnt, last = self._learnt(), self._request.last
+        # Days that always come late must still give a first champion.
+        newest = max((day for day in self._ready if day <= last), default=last)
+        first = self._request.since or max(learnt, default=newest)
+        settled = {n.date: n.status != "promoted" for n in self._verdicts.nights.recent()}
+        return [
+            day
+            for day in self._ready
+            if first <= day < last
+            and not (day in learnt or settled.get(str(day)) or self._is_overruled(day))
+        ]
+
+    def _night(self, night: dt.date) -> list[Night]:
+        request, config = self._request, self._request.config
+        wants_full = request.full and night == request.last
+        is_interrupted = self._registry.choice() != self._choice
+        if is_interrupted or (self._is_overruled(night) and not wants_full):
+            return [Night(str(night), "up_to_date", _OVERRULED)]
+        check_column_names(config, self._ready, night)
+        earlier = (n for n in self._verdicts.nights.recent() if n.date < str(night))
+        last_full = max(
+            (dt.date.fromisoformat(n.date) for n in earlier if n.start == "full"), default=None
+        )
+        with open_champion(self._registry, self._calendar) as champion:
+            if champion is not None:
+                config = config.keeping_norm_of(champion.predictor.spec.options)
+            target = target_of(config, champion, self._ready, night)
+            statuses = DayStatuses(
+                request.state, config, target, self._ready, read_decisions(request.state)
+            )
+            plan = NightPlan(
+                night, config, statuses, champion, request.since, wants_full, last_full
+            )
+            statuses.check(plan.days, champion)
+            _warn_of_accepted(plan)
+            while True:
+                bad = {day: self._verdicts.bad_day(day, statuses[day]) for day in plan.bad_days}
+                try:
+                    return [bad[night]] if night in bad else self._try(plan)
+                except InputError as error:
+                    if not statuses.mark_bad(error):
+                        raise
+
+    def _try(self, plan: NightPlan) -> list[Night]:
+        nights, is_overruled = [], self._is_overruled(plan.night)
+        for candidate in plan.candidates():
+            if (is_overruled and not candidate.full) or self._registry.choice() != self._choice:
+                break
+            known = self._verdicts.nights.find(candidate.key)
+            if known is None or self._is_cut_short(known):
+                nights.append(self._runner.run(candidate, self._choice))
+                if nights[-1].status == "promoted":
+                    break
+            elif known.status == "rejected" and plan.new_days:
+                nights.append(known)
+        reason = _OVERRULED if is_overruled else _why_idle(plan)
+        return nights or [Night(str(plan.night), "up_to_date", reason)]
+
+    def _learnt(self) -> Collection[dt.date]:
+        with open_champion(self._registry, self._calendar) as champion:
+            return champion.lineage.days if champion else ()
+
+    def _is_skipped(self, day: dt.date) -> bool:
+        """Reads the decisions again, since a person may skip a day during a catch-up."""
+        return day in read_decisions(self._request.state).skipped
+
+    def _is_overruled(self, night: dt.date) -> bool:
+        return self._choice is not None and str(night) <= self._choice.through
+
+    def _is_cut_short(self, night: Night) -> bool:
+        """Whether the night's candidate passed the gate, but a crash kept it from the alias."""
+        return night.status == "promoted" and not self._registry.was_champion(str(night.model_uri))
+
+
+def _warn_of_accepted(plan: NightPlan) -> None:
+    statuses = plan.statuses
+    for day in filter(statuses.is_accepted, [*plan.new_days, *plan.bad_days]):
+        if stops := statuses[day].stops:
+            outcome = "is accepted despite this" if statuses.is_good(day) else "can't be accepted"
+            log.warning(f"{day} {outcome}: {stops[0].text}")
+
+
+def _why_idle(plan: NightPlan) -> str:
+    if plan.wrongly_learnt:
+        return f"{plan.wrongly_learnt}.{_REMEDY}"
+    if plan.new_days:
+        return f"{plan.new_days[0]} waits for a new day, which has rows to judge on."
+    return "The champion has learnt every good day."

@@ -1,0 +1,85 @@
+"""Divides the newest day into rows that train, rows that validate and rows for the gate."""
+
+import logging
+import zlib
+from dataclasses import dataclass
+from datetime import date
+
+import numpy as np
+
+from crossfuse.pipeline.config.schema import Config
+from crossfuse.pipeline.data.loader.holdout import RowRange, sample_times
+from crossfuse.pipeline.data.sources.dataset import Dataset
+from crossfuse.pipeline.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class DaySplit:
+    """Rows validate from `valid_from`, and go to the gate from `gate_from`.
+
+    A run of one epoch has no best epoch to choose, so it trains on the validation rows too.
+    """
+
+    day: date
+    time: str | None
+    valid_from: float
+    gate_from: float
+    trains_valid: bool
+    layout: int
+
+    @property
+    def key(self) -> str:
+        """A part of each candidate's stored key, so this text must never change."""
+        return (
+            f"Cut(day={self.day!r}, time={self.time!r}, valid_from={self.valid_from!r}, "
+            f"gate_from={self.gate_from!r}, trains_valid={self.trains_valid}, layout={self.layout})"
+        )
+
+    def fits(self, dataset: Dataset) -> bool:
+        """Whether the split still picks the same rows. A random one depends on the files."""
+        return self.time is not None or self.layout == _layout(dataset)
+
+    @property
+    def trained(self) -> RowRange:
+        return RowRange(self.time, high=self.unlearnt.low)
+
+    @property
+    def unlearnt(self) -> RowRange:
+        return RowRange(self.time, low=self.gate_from if self.trains_valid else self.valid_from)
+
+    @property
+    def valid(self) -> RowRange:
+        return RowRange(self.time, self.valid_from, self.gate_from)
+
+    @property
+    def gate(self) -> RowRange:
+        return RowRange(self.time, low=self.gate_from)
+
+
+def split_day(day: date, dataset: Dataset, config: Config) -> DaySplit:
+    """Splits by data.time where that divides the day finely enough, and otherwise at random."""
+    most = config.gate.max_rows / dataset.rows
+    gate, valid = min(config.gate.share, most), min(config.data.valid_share, most)
+    shares, trains_valid = np.array([1 - gate - valid, 1 - gate]), config.train.epochs == 1
+    time, edges = None, shares
+    if config.data.time and (by_time := _time_edges(dataset, config.data.time, shares)) is not None:
+        time, edges = config.data.time, by_time
+    return DaySplit(day, time, float(edges[0]), float(edges[1]), trains_valid, _layout(dataset))
+
+
+def _time_edges(dataset: Dataset, time: str, shares: np.ndarray) -> np.ndarray | None:
+    try:
+        times = np.nan_to_num(sample_times(dataset, time), nan=-np.inf)
+    except InputError as error:
+        log.warning(f"The gate's rows are sampled at random: data.time is unusable. {error}")
+        return None
+    edges: np.ndarray = np.quantile(times, shares, method="higher")
+    found = np.bincount(np.searchsorted(edges, times, "right"), minlength=3) / len(times)
+    return edges if (np.abs(found / np.diff([0, *shares, 1]) - 1) < 0.5).all() else None
+
+
+def _layout(dataset: Dataset) -> int:
+    listing = "\n".join(f"{file.identity} {sum(file.group_rows)}" for file in dataset.files)
+    return zlib.crc32(listing.encode())

@@ -1,0 +1,206 @@
+"""Which days are good. Each is checked once, and again only if it or the checks change."""
+
+import json
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import date
+from functools import lru_cache
+
+import numpy as np
+
+from crossfuse.pipeline.config.schema import Config
+from crossfuse.pipeline.data.features.target import Target
+from crossfuse.pipeline.data.sources.dataset import Dataset, open_dataset
+from crossfuse.pipeline.data.sources.sample import sample_rows
+from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.metrics.intervals import labelled_rows
+from crossfuse.pipeline.nightly.checks import Finding, Shift, check_day, check_signal, softened
+from crossfuse.pipeline.nightly.day_split import DaySplit
+from crossfuse.pipeline.nightly.days import Day
+from crossfuse.pipeline.nightly.decisions import Decisions
+from crossfuse.pipeline.nightly.gate import FEW_ROWS
+from crossfuse.pipeline.nightly.gate_rows import read_gate_columns, readable_by
+from crossfuse.pipeline.nightly.lineage import Champion
+from crossfuse.pipeline.nightly.summary import SAMPLE_ROWS, Summary, read_whole, summarise
+from crossfuse.pipeline.storage.checksummed import DamagedError, read_checksummed, write_checksummed
+from crossfuse.pipeline.storage.locations import Folder
+
+RECENT_DAYS = 7
+
+
+@dataclass(frozen=True)
+class DayStatus:
+    """A day's findings. `stamp` and `settings` identify the files and the checks that gave them."""
+
+    stamp: str
+    settings: int
+    fingerprint: str = ""
+    rows: int = 0
+    positives: int = 0
+    findings: list[Finding] = field(default_factory=list)
+    shifts: list[Shift] = field(default_factory=list)
+
+    @property
+    def stops(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.level == "stop"]
+
+    @property
+    def is_readable(self) -> bool:
+        return not any(stop.check == "schema" for stop in self.stops)
+
+
+class DayStatuses:
+    def __init__(
+        self,
+        folder: Folder,
+        config: Config,
+        target: Target,
+        ready: Mapping[date, Day],
+        decisions: Decisions,
+    ) -> None:
+        assert config.features is not None
+        self._folder, self._config, self._features = folder / "days", config, config.features
+        self.target, self.ready, self._decisions = target, ready, decisions
+        self._known: dict[date, DayStatus | None] = {}
+        self._summary = lru_cache(2 * RECENT_DAYS)(self._summarise)
+        kinds = {column: feature.kind for column, feature in self._features.items()}
+        accepted = sorted(map(str, filter(self.is_accepted, ready)))
+        settings = [config.checks.model_dump(), kinds, target.roles, target.positive, accepted]
+        settings.append(config.gate.model_dump(include={"slices", "group"}))
+        self._settings = zlib.crc32(json.dumps(settings, sort_keys=True).encode())
+
+    def __getitem__(self, day: date) -> DayStatus:
+        status = self._stored(day)
+        assert status is not None
+        return status
+
+    def is_skipped(self, day: date) -> bool:
+        return day in self._decisions.skipped
+
+    def is_accepted(self, day: date) -> bool:
+        return self._decisions.accepted.get(day) == self.ready[day].stamp
+
+    def is_good(self, day: date) -> bool:
+        if day not in self.ready or self.is_skipped(day) or (status := self._stored(day)) is None:
+            return False
+        return not status.stops or (self.is_accepted(day) and status.is_readable)
+
+    def has_rows_of(self, cut: DaySplit | None) -> bool:
+        """Whether the rows that a model was judged on can still be told from those it learnt."""
+        return cut is not None and self.is_good(cut.day) and cut.fits(self.open(cut.day))
+
+    def open(self, day: date) -> Dataset:
+        return open_dataset(self.ready[day].folders)
+
+    def check(self, days: Iterable[date], champion: Champion | None) -> None:
+        due = [day for day in days if not self.is_skipped(day) and self._stored(day) is None]
+        learnt = champion.lineage.days if champion else {}
+        for day in [day for day in due if day in learnt]:
+            # The champion vouches for its days, as long as they are what it learnt.
+            status = self._check(day, [], None)
+            if learnt[day] in (None, status.fingerprint):
+                self._store(day, status)
+                due.remove(day)
+        if due and not any(map(self.is_good, self.ready)):
+            standard = self._most_typical(due[-RECENT_DAYS:])
+            due.sort(key=lambda day: day != standard)
+        for day in due:
+            self._store(day, self._check(day, self._recent(day), champion))
+
+    def mark_bad(self, error: InputError) -> bool:
+        """Rereads the day that a training's error names. True if it is now marked as bad."""
+        for day in filter(self.is_good, list(self._known)):
+            if any(f"{folder}/" in str(error) for folder in self.ready[day].folders):
+                try:
+                    # The error may have been a worker's own, such as a wrong key.
+                    read_whole(self.open(day), self._features)
+                except InputError as fault:
+                    findings = [_unreadable(fault), *self[day].findings]
+                    self._store(day, replace(self[day], findings=findings))
+                    return True
+        return False
+
+    def _check(self, day: date, recent: Sequence[Summary], champion: Champion | None) -> DayStatus:
+        stamp = self.ready[day].stamp
+        try:
+            summary = self._summary(day)
+            read_gate_columns(self.open(day), self._config.gate)
+            findings, shifts = check_day(summary, recent, list(self._features), self._config.checks)
+            findings += self._check_signal(day, champion) if champion else []
+        except InputError as error:
+            return DayStatus(stamp, self._settings, findings=[_unreadable(error)])
+        findings = softened(findings, self._config.checks)
+        counts = summary.rows, summary.positives
+        return DayStatus(stamp, self._settings, summary.fingerprint, *counts, findings, shifts)
+
+    def _check_signal(self, day: date, champion: Champion) -> list[Finding]:
+        model, labels, logits = champion.predictor, [], []
+        dataset = self.open(day).with_nulls_for(model.encoders.roles)
+        for file, raw in sample_rows(
+            dataset, [self.target.label, *model.encoders.roles], SAMPLE_ROWS
+        ):
+            with file.named_in_errors():
+                labels.append(self.target.labels(raw))
+                logits.append(model.logits(readable_by(model, raw)))
+        weights = np.ones(sum(map(len, labels)))
+        rows = labelled_rows(self.target.is_regression, np.concatenate(labels), weights)
+        if rows.rarer_class < FEW_ROWS:
+            return []
+        return check_signal(
+            rows.auc(np.concatenate(logits)), champion.lineage.auc, self.target.label
+        )
+
+    def _recent(self, day: date) -> list[Summary]:
+        """The good days just before it or, without any, just after."""
+        before = (other for other in reversed(list(self.ready)) if other < day)
+        after = (other for other in self.ready if other > day)
+        for others in (before, after):
+            found = []
+            for other in filter(self.is_good, others):
+                found += self._readable([other])
+                if len(found) == RECENT_DAYS:
+                    break
+            if found:
+                return sorted(found, key=lambda summary: summary.date)
+        return []
+
+    def _most_typical(self, days: Sequence[date]) -> date | None:
+        """The day that most others agree with, as a baseline while there is no good day yet."""
+        summaries, checks = self._readable(days), self._config.checks
+
+        def disagreements(anchor: Summary) -> int:
+            found = (softened(check_day(day, [anchor], [], checks)[0], checks) for day in summaries)
+            return sum(any(finding.level == "stop" for finding in each) for each in found)
+
+        return min(summaries, key=disagreements).date if summaries else None
+
+    def _readable(self, days: Iterable[date]) -> list[Summary]:
+        summaries = []
+        for day in days:
+            with suppress(InputError):
+                summaries.append(self._summary(day))
+        return summaries
+
+    def _summarise(self, day: date) -> Summary:
+        return summarise(day, self.open(day), self.target, self._features)
+
+    def _stored(self, day: date) -> DayStatus | None:
+        """A day's stored status, or None if its files or the checks it failed have changed."""
+        if day not in self._known:
+            self._known[day] = None
+            with suppress(DamagedError):
+                status = read_checksummed(self._folder, f"{day}.json", DayStatus)
+                is_current = status.rows and (status.settings == self._settings or not status.stops)
+                if is_current and status.stamp == self.ready[day].stamp:
+                    self._known[day] = status
+        return self._known[day]
+
+    def _store(self, day: date, status: DayStatus) -> None:
+        write_checksummed(self._folder, f"{day}.json", status)
+        self._known[day] = status
+
+
+def _unreadable(error: InputError) -> Finding:
+    return Finding("schema", None, "stop", str(error))

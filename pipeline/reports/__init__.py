@@ -1,0 +1,1 @@
+"""What people read: text, progress, plots and HTML pages."""

@@ -1,0 +1,153 @@
+"""All of a stored model but its weights. docs/architecture.md gives the format."""
+
+import json
+import sys
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, fields, replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from pydantic import TypeAdapter, ValidationError
+
+from crossfuse.models.catalog import own_package
+from crossfuse.models.options import ModelOptions, RowShape
+from crossfuse.pipeline.config.model import ModelConfig
+from crossfuse.pipeline.data.features.derived import Derived
+from crossfuse.pipeline.data.features.encoders import (
+    BinsEncoder,
+    Encoder,
+    Encoders,
+    HashEncoder,
+    ScaledEncoder,
+    SharedEncoder,
+    VocabularyEncoder,
+)
+from crossfuse.pipeline.data.features.target import Target
+from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.storage.locations import Folder
+
+FORMAT = 1
+MANIFEST = "model.json"
+ENCODERS_FILE = "encoders.safetensors"
+_ENCODER_TYPES: dict[str, type[Encoder]] = {
+    "vocabulary": VocabularyEncoder,
+    "hash": HashEncoder,
+    "bins": BinsEncoder,
+    "shared": SharedEncoder,
+    "scaled": ScaledEncoder,
+}
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A model's options, encoders and labels, and each lookup's embedding width.
+
+    `text_ids` are the raw columns whose ids were strings, so that `2.0` or `NA` is one of them.
+    """
+
+    options: ModelOptions
+    encoders: Encoders
+    target: Target
+    widths: tuple[int, ...]
+    text_ids: tuple[str, ...] = ()
+
+    @property
+    def shape(self) -> RowShape:
+        shape = self.encoders.shape
+        return replace(shape, widths=self.widths[: shape.lookups], labels=len(self.target.each))
+
+    def linear_columns(self, lookup: int) -> int:
+        return linear_columns(self.options, self.shape, lookup)
+
+    def files(self) -> dict[str, bytes]:
+        entries, arrays = encoder_entries(self.encoders)
+        manifest = {
+            "format": FORMAT,
+            "model": self.options.effective_keys(),
+            "target": asdict(self.target),
+            "encoders": entries,
+            "derived": list(map(asdict, self.encoders.derived)),
+            "widths": self.widths,
+            "text_ids": self.text_ids,
+        }
+        return {
+            ENCODERS_FILE: safetensors.numpy.save(arrays),
+            MANIFEST: json.dumps(manifest, indent=1).encode(),
+        }
+
+    @classmethod
+    def read(cls, folder: Folder, code: Path | None = None) -> "ModelSpec":
+        """Reads it from a model's folder. `code` is the package that a registered model carries."""
+        manifest = json.loads(folder.read(MANIFEST))
+        if manifest["format"] != FORMAT:
+            raise InputError(
+                f"{folder} is a model of format {manifest['format']}, and this release reads "
+                f"format {FORMAT}. Upgrade crossfuse."
+            )
+        entries = manifest["encoders"]
+        for key, array in safetensors.numpy.load(folder.read(ENCODERS_FILE)).items():
+            place, name = key.split(".")
+            entries[int(place)][name] = array
+        encoders: dict[str, Any] = dict.fromkeys(entry["column"] for entry in entries)
+        for entry in sorted(entries, key=lambda entry: "owner" in entry):
+            if "owner" in entry:
+                entry["owner"] = encoders[entry["owner"]]
+            encoders[entry["column"]] = _ENCODER_TYPES[entry.pop("type")](**entry)
+        try:
+            options = _options(manifest["model"], code)
+        except ValidationError as error:
+            cause = error.errors()[0]["msg"].removeprefix("Value error, ")
+            raise InputError(f"The model in {folder} can't be built: {cause}.") from None
+        return cls(
+            options,
+            Encoders.of(list(encoders.values()), [Derived(**made) for made in manifest["derived"]]),
+            TypeAdapter(Target).validate_python(manifest["target"]),
+            tuple(manifest["widths"]),
+            tuple(manifest["text_ids"]),
+        )
+
+
+def encoder_entries(encoders: Encoders) -> tuple[list[dict[str, Any]], dict[str, np.ndarray]]:
+    """Each encoder's settings, and all of their arrays by `PLACE.NAME`."""
+    arrays, entries = {}, []
+    type_names = {kind: name for name, kind in _ENCODER_TYPES.items()}
+    for place, encoder in enumerate(encoders.all):
+        entry: dict[str, Any] = {"type": type_names[type(encoder)]}
+        for field in fields(encoder):
+            value = getattr(encoder, field.name)
+            if isinstance(value, np.ndarray):
+                arrays[f"{place}.{field.name}"] = value
+            else:
+                entry[field.name] = value.column if field.name == "owner" else value
+        entries.append(entry)
+    return entries, arrays
+
+
+def _options(keys: dict[str, Any], code: Path | None) -> ModelOptions:
+    """The model's options. A user's own come from the model's copy of their code, not today's."""
+    if code is None or not own_package(keys["type"]):
+        return TypeAdapter(ModelConfig).validate_python(keys)
+    sys.path.append(str(code.parent))
+    try:
+        # Some stored models have the module under its earlier name.
+        module = "config.model" if (code / "pipeline/config").is_dir() else "config_model"
+        carried = import_module(f"{code.name}.pipeline.{module}")
+        return TypeAdapter(carried.ModelConfig).validate_python(keys)
+    finally:
+        sys.path.remove(str(code.parent))
+
+
+def lookup_widths(options: ModelOptions, shape: RowShape, rows: Iterable[int]) -> tuple[int, ...]:
+    """Each lookup's embedding width, given its table's `rows`. A cross has none."""
+    return tuple(
+        0 if shape.lookups <= place < shape.bags else options.lookup_width(size, shape)
+        for place, size in enumerate(rows)
+    )
+
+
+def linear_columns(options: ModelOptions, shape: RowShape, lookup: int) -> int:
+    """How many columns a lookup's table has for the linear term, after its embedding."""
+    return shape.labels if options.has_linear and lookup < shape.bags else 0

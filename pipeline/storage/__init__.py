@@ -1,0 +1,1 @@
+"""Local folders and buckets, atomic and checksummed files, credentials and locks."""

@@ -1,0 +1,46 @@
+"""The environment variables that point at services, and keeping their secrets out of text."""
+
+import os
+import re
+from collections.abc import Iterable
+
+# A group goes together: half of one side's settings and half of another's would match nothing.
+S3_VARIABLES = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AWS_ENDPOINT_URL",
+    "AWS_ENDPOINT_URL_S3",
+    "AWS_REGION",
+    "AWS_DEFAULT_REGION",
+)
+MLFLOW_VARIABLES = (
+    "MLFLOW_TRACKING_URI",
+    "MLFLOW_REGISTRY_URI",
+    "MLFLOW_TRACKING_USERNAME",
+    "MLFLOW_TRACKING_PASSWORD",
+    "MLFLOW_TRACKING_TOKEN",
+)
+WEBHOOK_VARIABLE = "CROSSFUSE_WEBHOOK"
+SERVICES = (S3_VARIABLES, MLFLOW_VARIABLES, (WEBHOOK_VARIABLE,))
+# Lists further variables, by name and with commas between, that the driver hands to its workers.
+FORWARDED = "CROSSFUSE_FORWARD"
+_SECRET_NAME = re.compile("SECRET|PASSWORD|TOKEN$|KEY_ID|WEBHOOK")
+# Hiding a shorter value would garble ordinary words.
+_SHORTEST_SECRET = 6
+
+
+def values_of(names: Iterable[str]) -> dict[str, str]:
+    return {name: os.environ[name] for name in names if os.environ.get(name)}
+
+
+def for_workers() -> dict[str, str]:
+    return values_of([*S3_VARIABLES, *os.environ.get(FORWARDED, "").split(",")])
+
+
+def redacted(text: str) -> str:
+    """Hides secrets and URL passwords. Libraries quote those in errors, which end up in logs."""
+    for value in values_of(filter(_SECRET_NAME.search, os.environ)).values():
+        if len(value) >= _SHORTEST_SECRET:
+            text = text.replace(value, "***")
+    return re.sub(r"(?<=://)[^/\s]*:[^/\s]*@", "", text)

@@ -1,0 +1,1 @@
+"""This process and its machine: memory, hardware, library versions and limits."""

@@ -1,0 +1,35 @@
+"""Settings for the interpreter and the scheduler. It is imported early, so it must stay light."""
+
+import ctypes
+import gc
+import os
+from contextlib import suppress
+from datetime import timedelta
+
+import psutil
+
+# Waiting for another worker to save is no fault. The driver decides when a worker is stuck.
+COLLECTIVE_TIMEOUT = timedelta(hours=24)
+
+
+def collect_garbage_rarely() -> None:
+    """At Python's default threshold, the collector takes a quarter of the time to import torch."""
+    gc.set_threshold(100_000)
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from returning freed memory, which the next step would fault in again."""
+    trim_threshold, mmap_threshold = -1, -3
+    ctypes.CDLL(None).mallopt(trim_threshold, 512 << 20)
+    ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+
+
+def stop_preempting() -> None:
+    """Keeps this process's threads from interrupting a running thread when they wake.
+
+    When every core is busy, gloo's network thread interrupts the thread that holds its lock and
+    then spins. Batch scheduling halves the time of a small collective.
+    """
+    for thread in psutil.Process().threads():
+        with suppress(OSError):
+            os.sched_setscheduler(thread.id, os.SCHED_BATCH, os.sched_param(0))

@@ -1,0 +1,1 @@
+"""The embedding tables on TorchRec: planning, sharding and lookups."""

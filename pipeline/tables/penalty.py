@@ -1,0 +1,69 @@
+"""L2 on the tables, added to their gradient. Fused weight decay does nothing on a CPU."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from crossfuse.models.network import padded_tokens
+from crossfuse.pipeline.data.features.encoders import Encoders
+from crossfuse.pipeline.data.loader.batch import Batch
+from crossfuse.pipeline.tables.lookups import DeviceBatch
+
+
+class TablePenalty:
+    """Approximates `strength/2 · Σ‖row‖²` over the distinct rows that a global batch looks up.
+
+    A row that is expected n times in a batch is in it with probability 1 − exp(−n), so each lookup
+    pays `(1 − exp(−n))/n` of its row's penalty. That needs no communication, and sums to the same
+    for any number of workers.
+
+    A larger batch would make that penalty weigh more on rare rows. With `per_rows`, it is the
+    penalty of a batch of that size, whatever the size of the real ones.
+    """
+
+    def __init__(
+        self,
+        encoders: Encoders,
+        batch_size: int,
+        per_rows: int | None,
+        strength: float,
+        device: torch.device,
+    ) -> None:
+        if per_rows:
+            batch_size, strength = per_rows, strength * per_rows / batch_size
+        frequencies = [encoder.frequencies for encoder in encoders.tables]
+        expected = np.concatenate([np.empty(0, np.float32), *frequencies]) * batch_size
+        expected = expected.clip(min=1e-12)
+        self._shares = torch.from_numpy(strength * -np.expm1(-expected) / expected).to(device)
+        sizes = torch.tensor([len(f) for f in frequencies], dtype=torch.long, device=device)
+        self._bags = encoders.shape.bags
+        self._sizes = sizes[encoders.table_of_field]
+        self._starts = (sizes.cumsum(0) - sizes)[encoders.table_of_field]
+
+    def decays(self, batch: Batch) -> Tensor:
+        """[rows, fields]: the penalty's gradient is this times the field's summed embeddings.
+
+        A list's rows arrive summed. The sum's squared norm stands in for the sum of theirs, which
+        it equals on average when they are uncorrelated.
+        """
+        fields = len(batch.lengths)
+        if len(batch.ids) == fields * batch.rows:
+            ids = batch.ids.view(fields, batch.rows)
+            return self._shares[self._starts[:, None] + ids % self._sizes[:, None]].T
+        bags, shares = self._of_each_id(batch)
+        by_bag = shares.new_zeros(batch.lengths.numel()).index_add_(0, bags, shares)
+        return by_bag.view_as(batch.lengths)[:, : batch.rows].T / batch.bag_sizes
+
+    def token_decays(self, moved: DeviceBatch) -> Tensor:
+        """`decays` for each token of the sequences: [rows, sequences, tokens, 1]."""
+        if len(moved.counts) == self._bags:
+            return self._shares.new_empty(moved.batch.rows, 0, 0, 1)
+        shares = self._of_each_id(moved.batch)[1][sum(moved.counts[: self._bags]) :, None]
+        return padded_tokens(shares, moved.batch.lengths[self._bags :], moved.longest)[
+            : moved.batch.rows
+        ]
+
+    def _of_each_id(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        bags = torch.repeat_interleave(batch.lengths.flatten().long(), output_size=len(batch.ids))
+        owners = bags // batch.lengths.shape[1]
+        return bags, self._shares[self._starts[owners] + batch.ids % self._sizes[owners]]

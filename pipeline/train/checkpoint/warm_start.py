@@ -1,0 +1,62 @@
+"""An earlier model that a run starts from, in storage that every worker can read."""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from crossfuse.pipeline.errors import RunError
+from crossfuse.pipeline.serve.blocks import TABLE_FILES, TOWERS_FILE
+from crossfuse.pipeline.serve.model_spec import ENCODERS_FILE, MANIFEST, ModelSpec
+from crossfuse.pipeline.storage.checksummed import DamagedError, read_checked
+from crossfuse.pipeline.storage.locations import Folder
+from crossfuse.pipeline.train.checkpoint.files import Checkpoint, Manifest, StoredFile
+from crossfuse.pipeline.train.checkpoint.state import TrainingState
+
+
+class DamagedStartError(RunError):
+    """The files that a warm start needs are not whole."""
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    """`checksums` are of the spec's files. `table_steps` is 0 if the tables' optimizer restarts."""
+
+    spec: Folder
+    checksums: dict[str, int]
+    checkpoint: Checkpoint
+    table_steps: int = 0
+    has_tower_state: bool = False
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (DamagedError, FileNotFoundError, SafetensorError) as error:
+            raise DamagedStartError(f"The model to start from is damaged: {error}.") from None
+
+    def read_spec(self) -> ModelSpec:
+        with self.reading():
+            for name, crc32 in self.checksums.items():
+                read_checked(self.spec, name, crc32)
+            return ModelSpec.read(self.spec)
+
+
+def stage_model(model: Path, folder: Folder) -> WarmStart:
+    """Copies an exported model into `folder`, as a checkpoint without an optimizer's state."""
+
+    def copy(path: Path) -> int:
+        folder.write(path.name, contents := path.read_bytes())
+        return zlib.crc32(contents)
+
+    files = [StoredFile(TOWERS_FILE, copy(model / TOWERS_FILE), {})]
+    for path in sorted(model.glob(f"{TABLE_FILES}*.safetensors")):
+        with safe_open(path, "numpy") as stored:
+            shapes = {key: tuple(stored.get_slice(key).get_shape()) for key in stored.keys()}  # noqa: SIM118
+        files.append(StoredFile(path.name, copy(path), shapes))
+    checksums = {name: copy(model / name) for name in (ENCODERS_FILE, MANIFEST)}
+    Checkpoint(folder).commit(Manifest("", TrainingState(), files, []))
+    return WarmStart(folder, checksums, Checkpoint(folder))

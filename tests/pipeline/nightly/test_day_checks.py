@@ -1,0 +1,107 @@
+"""A day against the days before it."""
+
+import shutil
+from datetime import date, timedelta
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+
+from crossfuse.jobs.demos.clicks import drifting_clicks, write_day
+from crossfuse.pipeline.config.nightly import ChecksConfig
+from crossfuse.pipeline.data.features.kinds import FeatureConfig
+from crossfuse.pipeline.data.features.target import Target
+from crossfuse.pipeline.data.sources.dataset import open_dataset
+from crossfuse.pipeline.nightly.checks import check_day, softened
+from crossfuse.pipeline.nightly.summary import summarise
+
+FIRST = date(2026, 1, 1)
+KINDS = dict.fromkeys(["user_id", "item_id", "site", "device"], "id")
+KINDS |= dict.fromkeys(["position", "price"], "number")
+FEATURES = {column: FeatureConfig(kind=kind) for column, kind in KINDS.items()}
+
+
+def summary(root, number, rows, seed=0, change=lambda table: table):
+    day = FIRST + timedelta(number)
+    folder = write_day(root, day, change(drifting_clicks(FIRST, day, rows, seed)))
+    return summarise(day, open_dataset(folder), Target("click", "1", "0"), FEATURES)
+
+
+def changing(column, change):
+    return lambda table: table.drop_columns(column).append_column(column, change(table[column]))
+
+
+def findings(day, recent, **settings):
+    config = ChecksConfig(**settings)
+    return softened(check_day(day, recent, list(FEATURES), config)[0], config)
+
+
+@pytest.fixture(scope="module")
+def week(tmp_path_factory):
+    return [summary(tmp_path_factory.mktemp("week"), number, 5000) for number in range(7)]
+
+
+@pytest.mark.parametrize("rows", [60, 400, 5000, 50_000])
+def test_ordinary_days_pass_at_any_size(tmp_path, rows):
+    for seed in range(5):
+        days = [summary(tmp_path, number, rows, seed) for number in range(5)]
+        found = [f for n in range(1, 5) for f in findings(days[n], days[:n])]
+        assert [finding.text for finding in found if finding.level == "stop"] == []
+
+
+FAULTS = {
+    "flipped labels": (changing("click", lambda v: pc.equal(v, 0)), "label_rate", "click"),
+    "no clicks": (changing("click", lambda v: pc.multiply(v, 0)), "label_rate", "click"),
+    "a tenth of the rows": (lambda table: table.slice(0, 500), "rows", None),
+    "a null column": (changing("site", lambda v: pa.nulls(len(v))), "nulls", "site"),
+    "cents": (changing("price", lambda v: pc.multiply(v, 100)), "drift", "price"),
+    "a stuck value": (
+        changing("price", lambda v: pa.array(np.full(len(v), 20.0))),
+        "drift",
+        "price",
+    ),
+    "respelt ids": (changing("site", pc.utf8_upper), "unseen", "site"),
+    "a lost column": (lambda table: table.drop_columns("price"), "schema", "price"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_stops_the_day_and_names_its_column(tmp_path, week, fault):
+    change, check, column = FAULTS[fault]
+    (stop,) = (
+        f for f in findings(summary(tmp_path, 7, 5000, 0, change), week) if f.level == "stop"
+    )
+    assert (stop.check, stop.column) == (check, column)
+    assert (repr(column) if column else "500 rows, against 5,000") in stop.text
+
+
+def test_a_new_column_and_a_busy_day_only_warn(tmp_path, week):
+    day = summary(tmp_path, 7, 20_000, 0, lambda table: table.append_column("new", table["site"]))
+    assert [(f.check, f.level) for f in findings(day, week)] == [
+        ("schema", "warning"),
+        ("rows", "warning"),
+    ]
+
+
+def test_the_config_can_soften_a_check_or_leave_a_column_out(tmp_path, week):
+    day = summary(tmp_path, 7, 5000, 0, FAULTS["cents"][0])
+    assert [finding.level for finding in findings(day, week, warn_only="drift")] == ["warning"]
+    assert findings(day, week, ignore="price") == []
+
+
+def test_a_release_that_has_rolled_out_is_not_a_stuck_value(tmp_path):
+    def release(number, *names):
+        values = pa.array(list(names) * (5000 // len(names)))
+        return summary(tmp_path, number, 5000, 0, changing("device", lambda _: values))
+
+    recent = [release(0, "v1"), release(1, "v1", "v2")]
+    assert [finding.level for finding in findings(release(2, "v2"), recent)] == ["warning"]
+
+
+@pytest.mark.parametrize("source", [0, 1], ids=["yesterday's", "its own"])
+def test_a_copy_of_a_file_stops_the_day(tmp_path, source):
+    days = [summary(tmp_path, number, 5000) for number in range(2)]
+    shutil.copy(days[source].files[0].path, days[1].files[0].path + ".again")
+    (stop,) = (f for f in findings(summary(tmp_path, 1, 5000), days[:1]) if f.level == "stop")
+    assert stop.text.startswith("5,000 of 10,000 rows are repeats")

@@ -1,0 +1,119 @@
+"""The gate alone, on scores whose true quality is known."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from sklearn.metrics import log_loss, roc_auc_score
+
+from crossfuse.pipeline.config.nightly import GateConfig
+from crossfuse.pipeline.metrics.intervals import LabelledRows
+from crossfuse.pipeline.metrics.mergeable import sigmoid
+from crossfuse.pipeline.nightly.gate import judge
+
+TRIALS = 200
+
+
+def world(seed, rows=10_000, rate=-3.0):
+    """The rows, and the logits of a good model and a poor one."""
+    random = np.random.default_rng(seed)
+    truth = rate + random.normal(size=rows)
+    labels = random.random(rows) < sigmoid(truth)
+    good, poor = (truth + random.normal(0, noise, rows) for noise in (0.2, 0.7))
+    return LabelledRows(labels, np.ones(rows)), good, poor
+
+
+def verdict(rows, candidate, champion, slices=None, **settings):
+    return judge(rows, candidate, champion, slices or {}, GateConfig(**settings))
+
+
+def test_over_many_trials_the_right_model_wins_and_the_intervals_cover():
+    population, *models = world(TRIALS, rows=2_000_000)
+    labels = population.labels
+    measures = {
+        "logloss": lambda logits: log_loss(labels, sigmoid(logits)),
+        "auc": lambda logits: roc_auc_score(labels, logits),
+        "calibration": lambda logits: sigmoid(logits).sum() / labels.sum(),
+    }
+    truth = {name: measure(models[0]) - measure(models[1]) for name, measure in measures.items()}
+    counts = Counter()
+    for seed in range(TRIALS):
+        rows, good, poor = world(seed)
+        slices = {str(part): np.arange(part, len(good), 4) for part in range(4)}
+        better = verdict(rows, good, poor, slices)
+        counts.update(better=better.passed, worse=verdict(rows, poor, good, slices).passed)
+        for name, value in truth.items():
+            interval = better.overall.metrics[name].difference
+            counts[name] += interval.low <= value <= interval.high
+    print({name: count / TRIALS for name, count in counts.items()})
+    assert counts["worse"] == 0
+    assert counts["better"] >= 0.95 * TRIALS
+    assert all(0.92 <= counts[name] / TRIALS <= 0.98 for name in truth), counts
+
+
+def test_the_estimates_are_scikit_learn_s_with_weights_ties_and_groups():
+    rows, logits, _ = world(0, 3000, -1)
+    random, logits = np.random.default_rng(1), logits.round(1)
+    rows = LabelledRows(rows.labels, random.random(3000), random.integers(400, size=3000))
+    weighted = {"sample_weight": rows.weights}
+    assert rows.auc(logits).value == pytest.approx(roc_auc_score(rows.labels, logits, **weighted))
+    expected = log_loss(rows.labels, sigmoid(logits), **weighted)
+    assert rows.logloss(logits).value == pytest.approx(expected)
+    groups = [at for g in range(400) if len(set(rows.labels[at := rows.groups == g])) == 2]
+    aucs = [roc_auc_score(rows.labels[g], logits[g], sample_weight=rows.weights[g]) for g in groups]
+    expected = np.average(aucs, weights=[rows.weights[at].sum() for at in groups])
+    assert rows.group_auc(logits).value == pytest.approx(expected)
+
+
+def test_repeated_rows_of_a_group_are_no_more_evidence():
+    rows, logits, _ = world(0, 2000)
+    twice = LabelledRows(np.tile(rows.labels, 2), np.ones(4000), np.tile(np.arange(2000), 2))
+    assert twice.auc(np.tile(logits, 2)).interval().low == pytest.approx(
+        rows.auc(logits).interval().low
+    )
+
+
+def test_harm_to_one_slice_outweighs_a_gain_overall():
+    rows, good, poor = world(0, 100_000)
+    tablets = np.arange(4000)
+    good[tablets] = -2.6
+    assert verdict(rows, good, poor).passed
+    found = verdict(rows, good, poor, {"device = 'tablet'": tablets, "rare": np.arange(50)})
+    assert not found.passed
+    assert "for device = 'tablet' is worse" in found.reason
+    assert found.slices["rare"].metrics == {}
+
+
+def test_an_equal_candidate_passes_unless_a_gain_is_demanded():
+    rows, good, poor = world(0)
+    assert verdict(rows, good, good).passed
+    assert not verdict(rows, good, good, require_gain=True).passed
+    assert verdict(rows, good, poor, require_gain=True).passed
+
+
+@pytest.mark.parametrize(
+    "floor", [{"min_auc": 0.9}, {"max_logloss": 0.1}, {"max_calibration_error": 0.1}]
+)
+def test_a_floor_holds_with_or_without_a_champion(floor):
+    rows, good, poor = world(0)
+    for champion in (None, poor):
+        assert verdict(rows, good + 0.15, champion).passed
+        found = verdict(rows, good + 0.15, champion, **floor)
+        assert not found.passed
+        assert f"gate.{next(iter(floor))}" in found.reason
+
+
+def test_a_first_model_must_be_finite_and_no_worse_than_a_constant():
+    rows, good, _ = world(0)
+    assert "the same score" in verdict(rows, -6 - good, None).reason
+    good[7] = np.nan
+    assert "diverged" in verdict(rows, good, None).reason
+
+
+def test_too_few_positives_are_said_plainly():
+    rows, good, poor = world(0, 150)
+    assert verdict(rows, good, poor).caution.startswith(
+        f"Too few positives to judge: {rows.labels.sum()} in 150 rows."
+    )
+    assert "is no worse than" in verdict(rows, good, good + 5).reason
+    assert not verdict(LabelledRows(np.zeros(150, bool), np.ones(150)), good, poor).passed

@@ -1,0 +1,405 @@
+"""Nights on a real MLflow store, trained on plain processes. tests/replay runs them on Ray."""
+
+import html
+import json
+import re
+import shutil
+import threading
+from contextlib import nullcontext
+from datetime import date
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from nights import Days, ancestry, day, learnt_days, with_column
+from samples import reviews
+from training import train
+
+import crossfuse
+from crossfuse.jobs.cli.summaries import of_status
+from crossfuse.jobs.demos.clicks import write_day
+from crossfuse.pipeline import driver
+from crossfuse.pipeline.cluster import session
+from crossfuse.pipeline.driver import fitted_setup
+from crossfuse.pipeline.nightly import candidate_run
+from crossfuse.pipeline.storage.local_files import home
+from crossfuse.pipeline.storage.locations import Folder
+from crossfuse.pipeline.storage.lock import locked
+from crossfuse.pipeline.tracking.aliases import Registry
+
+ROWS = 10_000
+SMALL = ["model.hidden_layers=[32]", "train.epochs=1", "train.batch_size=256"]
+# So that a close verdict falls the same way on every processor.
+SMALL += ["train.precision=float32"]
+
+
+class Team(Days):
+    """Each row has a weight of its own, which shows where it was trained."""
+
+    def __init__(self, folder, name):
+        super().__init__(folder / name, ROWS)
+        self.name, self.config, self.trained = name, folder / "config.yaml", []
+        self.state = home() / "runs" / name / "nightly"
+        self.write(1)
+        crossfuse.init(self.root, "click", self.config, weight="weight")
+
+    def clicks(self, number):
+        weights = 1 + (number * ROWS + np.arange(ROWS)) / 2**20
+        return super().clicks(number).append_column("weight", [weights])
+
+    def night(self, number, *overrides, **options):
+        return crossfuse.nightly(self.config, [*SMALL, *overrides], date=day(number), **options)
+
+    def statuses(self, *arguments, **options):
+        nights = self.night(*arguments, **options).nights
+        return [(int(night.date[-2:]), night.status, night.start) for night in nights]
+
+    def promotes(self, *numbers):
+        for number in numbers:
+            self.write(number)
+            assert (result := self.night(number)).status == "promoted", result.reason
+
+
+def more_clicks(rows):
+    return np.where(np.arange(len(rows)) % 25, rows["click"].to_numpy(), 1)
+
+
+@pytest.fixture(scope="module")
+def shared_home(tmp_path_factory):
+    return tmp_path_factory.mktemp("home")
+
+
+@pytest.fixture
+def team(shared_home, tmp_path, monkeypatch):
+    monkeypatch.setenv("CROSSFUSE_HOME", str(shared_home))
+    made = Team(tmp_path, f"ads-{len(list(tmp_path.parent.iterdir()))}")
+
+    def on_plain_processes(data, stored, run):
+        trained = train(fitted_setup(stored, data))
+        made.trained.append([w for step in trained.step_weights.values() for w in step])
+        for event in trained.events:
+            driver._record(stored, event)
+            run.log(event)
+
+    monkeypatch.setattr(driver, "_train_on_ray", on_plain_processes)
+    monkeypatch.setattr(session, "ray_session", lambda *_: nullcontext())
+    return made
+
+
+def page(result):
+    return Path(result.report.removeprefix("file://")).read_text()
+
+
+def test_every_row_is_learnt_once_through_late_missed_and_rejected_nights(team):
+    team.promotes(1)
+    assert team.night(1).status == "up_to_date"
+    team.write(2, is_finished=False)
+    assert team.statuses(2) == [(2, "waiting", None)]
+    team.write(3)
+    for _ in range(2):
+        assert team.statuses(3, "gate.min_auc=0.99") == [(3, "rejected", "warm")]
+    team.write(4), team.write(5)
+    caught_up = [(4, "promoted", "warm"), (5, "promoted", "warm"), (6, "waiting", None)]
+    assert team.statuses(6) == caught_up
+    team.write(2), team.write(6)
+    last = team.night(6)
+    assert learnt_days(team.name) == [[1], [3, 4], [5], [2, 6]]
+
+    del team.trained[1]
+    rows = [round((weight - 1) * 2**20) for run in team.trained for weight in run]
+    assert len(rows) == len(set(rows)) == 6 * ROWS - last.nights[0].metrics["rows"]
+    assert set(range(ROWS, 6 * ROWS)) <= set(rows)
+    verdicts = [version.tags["verdict"] for version in Registry(team.name).versions()]
+    assert verdicts == ["promoted"] * 3 + ["rejected", "promoted"]
+
+
+def test_a_bad_day_blocks_nothing_and_can_be_skipped_accepted_or_mended(team, caplog):
+    team.promotes(1)
+    for number in (2, 3):
+        rows = team.clicks(number)
+        team.write(number, with_column(rows, "price", rows["price"].to_numpy() * 100))
+    part = team.write(4) / "part-0.parquet"
+    part.write_bytes(part.read_bytes()[:5000])
+    result = team.night(4)
+    assert [night.status for night in result.nights] == ["bad_data"] * 3
+    assert "'price' has drifted" in result.nights[0].reason
+    assert "truncated" in page(result)
+    assert team.night(4, accept=[day(4)]).run_id == result.run_id
+    assert team.night(2, skip=[day(2)]).status == "up_to_date"
+    team.write(2), team.write(4)
+    assert team.night(4, accept=[day(3)]).status == "promoted"
+    assert learnt_days(team.name) == [[1], [3, 4]]
+    assert "2026-01-04 can't be accepted" in caplog.text
+    assert "2026-01-03 is accepted despite this: 'price'" in caplog.text
+    assert crossfuse.status(team.name).bad_days == ["2026-01-02"]
+
+
+def test_accepting_a_day_does_not_cover_files_written_later(team):
+    team.promotes(1)
+    with pytest.raises(crossfuse.InputError, match="no files to accept"):
+        team.night(2, accept=[day(2)])
+    team.write(2)
+    team.night(1, accept=[day(2)])
+    team.write(2, with_column(team.clicks(2), "click", 1 - team.clicks(2)["click"].to_numpy()))
+    assert team.night(2).status == "bad_data"
+
+
+def test_shuffled_labels_and_a_fault_outside_the_sample_are_bad_data(team, monkeypatch):
+    team.promotes(1, 2)
+    rows = team.clicks(3)
+    team.write(3, with_column(rows, "click", np.roll(rows["click"], 1)))
+    assert "Are the labels in line?" in team.night(3).reason
+    monkeypatch.setattr("crossfuse.pipeline.nightly.summary.SAMPLE_ROWS", 5000)
+    monkeypatch.setattr("crossfuse.pipeline.nightly.day_status.SAMPLE_ROWS", 5000)
+    rows = team.clicks(4)
+    team.write(4, with_column(rows, "item_id", np.append(rows["item_id"][:-1], 0.5)))
+    result = team.night(4)
+    assert (result.status, result.champion) == ("bad_data", f"models:/{team.name}/2")
+    assert "holds 0.5" in result.reason
+
+
+def test_full_retrains_slide_their_window_and_replace_a_rewritten_day(team):
+    team.write(2)
+    team.promotes(3)
+    assert learnt_days(team.name) == [[1, 2, 3]]
+    team.write(2), team.write(4)
+    assert team.night(3).status == "up_to_date"
+    team.write(2, team.clicks(2).slice(0, 9000))
+    longer = ["train.epochs=3", "nightly.window_days=3"]
+    assert team.night(3, "nightly.on_rewrite=ignore").status == "up_to_date"
+    result = team.night(4, *longer)
+    assert "because 2026-01-02 was rewritten" in page(result)
+    assert learnt_days(team.name) == [[2, 3, 4]]
+
+    team.write(5)
+    # One day can't beat three, and the night then falls back on a warm start.
+    due = ["nightly.window_days=1", "nightly.full_every_days=1"]
+    full, warm = team.night(5, *due).nights
+    assert (full.start, full.status, warm.start) == ("full", "rejected", "warm")
+
+
+def test_a_backfill_and_then_rollbacks_that_no_rerun_undoes(team):
+    team.write(2), team.write(3)
+    assert [status for _, status, _ in team.statuses(3, since=day(1))] == ["promoted"] * 3
+    uri = f"models:/{team.name}/"
+    assert vars(crossfuse.rollback(team.name)) == {
+        "name": team.name,
+        "champion": f"{uri}2",
+        "previous": f"{uri}1",
+    }
+    assert (team.night(3).status, team.night(3).champion) == ("up_to_date", f"{uri}2")
+    status = crossfuse.status(team.name)
+    assert (status.is_chosen_by_hand, status.rolled_back) == (True, [f"{uri}3"])
+    assert crossfuse.rollback(team.name).champion == f"{uri}1"
+    with pytest.raises(crossfuse.InputError, match="no champion before version 1"):
+        crossfuse.rollback(team.name)
+    team.write(4)
+    assert team.statuses(4, skip=[day(3)]) == [(4, "promoted", "warm")]
+    assert learnt_days(team.name) == [[1], [2, 4]]
+
+    status = crossfuse.status(team.name, max_age_hours=1)
+    assert (status.champion, status.newest_day, status.is_stale) == (f"{uri}4", "2026-01-04", False)
+    assert [night.date for night in status.nights] == [str(day(n)) for n in (1, 2, 3, 4)]
+    assert crossfuse.status(team.name, max_age_hours=0).is_stale
+
+
+def test_a_model_trained_by_hand_is_promoted_and_learns_on(team, monkeypatch):
+    monkeypatch.setattr(session, "check_local_machine", lambda config: None)
+    write_day(team.root, date(2999, 1, 1), team.clicks(1).slice(0, 50))
+    # On few rows, so that the next night's gain is clear to the gate.
+    by_hand = crossfuse.train(team.config, [*SMALL, "data.valid_share=0.5"]).model_uri
+    assert crossfuse.status(team.name, max_age_hours=1).is_stale
+    assert crossfuse.promote(by_hand).champion == by_hand
+    assert team.night(1).status == "up_to_date"
+    team.write(2, with_column(team.clicks(2), "click", np.roll(team.clicks(2)["click"], 1)))
+    assert "Are the labels in line?" in team.night(2).reason
+    team.promotes(2)
+    assert [version.tags.get("days") for version in ancestry(team.name)] == [None, "2026-01-02"]
+    with pytest.raises(crossfuse.InputError, match="predicts something else"):
+        team.night(2, "data.positive=0")
+
+
+def test_a_day_that_only_validated_a_model_trained_by_hand_is_still_to_learn(team, monkeypatch):
+    monkeypatch.setattr(session, "check_local_machine", lambda config: None)
+    team.write(2)
+    crossfuse.promote(crossfuse.train(team.config, [*SMALL, "data.time=date"]).model_uri)
+    team.night(2)
+    assert Registry(team.name).versions()[0].tags["days"] == "2026-01-02"
+
+
+def test_days_that_are_always_late_give_a_champion(team):
+    assert team.statuses(2) == [(1, "promoted", "full"), (2, "waiting", None)]
+
+
+def test_no_change_of_type_blocks_later_nights(team, caplog):
+    def write(number, **columns):
+        rows = team.clicks(number)
+        rows = rows.append_column("is_top", [rows["position"].to_numpy() == 1])
+        rows = rows.append_column("session", rows["user_id"])
+        for column, values in columns.items():
+            rows = with_column(rows, column, values * (ROWS // len(values)))
+        team.write(number, rows)
+
+    overrides = ["features.is_top=id", "data.time=time", "gate.group=session"]
+    write(1), write(2, session=[0.5]), write(3, is_top=["yes", "no"], time=["noon"])
+    nights = team.night(3, *overrides, since=day(1)).nights
+    assert [night.status for night in nights] == ["promoted", "bad_data", "promoted"]
+    assert "'session' holds 0.5" in nights[1].reason
+    assert "drawn by lot" in caplog.text
+
+
+def test_a_newest_day_that_is_rewritten_or_skipped_is_named_and_never_judged_on(team):
+    team.promotes(1)
+    team.write(1, team.clicks(1).slice(100))
+    assert "2026-01-01 was rewritten. The next new day" in team.night(1).reason
+    team.write(2)
+    assert team.statuses(2, "nightly.on_rewrite=ignore") == [(2, "promoted", "warm")]
+    assert not set(team.trained[0]) & set(team.trained[1])
+    assert "the champion has learnt it" in team.night(2, skip=[day(2)]).reason
+
+
+def test_a_full_retrain_that_was_rolled_back_stays_so(team):
+    team.promotes(1)
+    team.write(2)
+    options = "train.epochs=2", "train.schedule=cosine"
+    assert team.statuses(2, *options, full=True) == [(2, "promoted", "full")]
+    crossfuse.rollback(team.name)
+    assert team.statuses(2, *options, full=True) == [(2, "up_to_date", None)]
+
+
+def test_retention_keeps_what_the_aliases_need_and_a_lost_checkpoint_is_survived(team, caplog):
+    team.promotes(1, 2, 3)
+    team.write(4)
+    assert team.night(4, "nightly.keep_versions=1", "gate.min_auc=0.99").status == "rejected"
+    assert [str(version.version) for version in Registry(team.name).versions()] == ["4", "3", "2"]
+    kept = sorted((team.state / "runs").iterdir())
+    assert [folder.name[:10] for folder in kept] == [str(day(n)) for n in (2, 3, 4)]
+    next(kept[1].rglob("tables-*")).write_bytes(b"damaged")
+    team.promotes(4)
+    assert "fails its checksum" in caplog.text
+    shutil.rmtree(team.state)
+    # With more clicks than the champion expects, so that the verdict isn't close.
+    team.write(5, with_column(rows := team.clicks(5), "click", more_clicks(rows)))
+    assert team.night(5).status == "promoted"
+    assert Registry(team.name).versions()[0].tags["parent"] == "5"
+
+
+def test_a_crash_before_the_alias_moves_is_finished_without_training_again(team, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Registry, "promote", lambda *_: 1 / 0)
+        team.night(1)
+    assert team.night(1).champion == f"models:/{team.name}/1"
+    assert len(team.trained) == 1
+
+
+def test_a_person_s_choice_during_a_night_stands(team, monkeypatch):
+    team.promotes(1, 2)
+    judge = candidate_run.judge
+
+    def after_a_rollback(*arguments):
+        with pytest.raises(crossfuse.InputError, match="no verdict yet"):
+            crossfuse.promote(f"models:/{team.name}/3")
+        crossfuse.rollback(team.name)
+        return judge(*arguments)
+
+    monkeypatch.setattr(candidate_run, "judge", after_a_rollback)
+    team.write(3), team.write(4)
+    assert team.statuses(4) == [(3, "rejected", "warm"), (4, "up_to_date", None)]
+    rerun = team.night(3)
+    assert (rerun.status, rerun.champion) == ("up_to_date", f"models:/{team.name}/1")
+
+
+def test_a_run_waits_for_the_lock_and_the_day_only_if_told_to(team, monkeypatch):
+    with locked(Folder(str(team.state)), 60):
+        assert "holds the lock" in team.night(1).reason
+    (marker := team.root / f"date={day(1)}/_SUCCESS").unlink()
+    assert team.night(1).status == "waiting"
+    monkeypatch.setattr("crossfuse.jobs.nightly.POLL_SECONDS", 0.1)
+    threading.Timer(1, marker.touch).start()
+    assert team.statuses(1, "nightly.wait_minutes=5") == [(1, "promoted", "full")]
+
+
+def test_the_report_and_the_webhook_keep_text_as_text(team, monkeypatch, caplog):
+    posts, column, value = [], "<img alt>", "<script>{{ 7 * 7 }}</script>"
+
+    class Hook(BaseHTTPRequestHandler):
+        def do_POST(self):
+            posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_error(500)
+
+    def write(number, values):
+        team.write(number, team.clicks(number).append_column(column, values))
+
+    overrides = [f"features.{column}=id", f"gate.slices=['{column}', price]", "gate.group=user_id"]
+    with HTTPServer(("127.0.0.1", 0), Hook) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("CROSSFUSE_WEBHOOK", f"http://127.0.0.1:{server.server_port}/secret")
+        write(1, [[value, "plain"] * (ROWS // 2)])
+        good = team.night(1, *overrides)
+        write(2, pa.nulls(ROWS))
+        bad = team.night(2, *overrides)
+        server.shutdown()
+    assert (
+        [post["status"] for post in posts] == [good.status, bad.status] == ["promoted", "bad_data"]
+    )
+    assert column in posts[1]["reason"] and "<" not in posts[1]["text"]
+    assert "status 500" in caplog.text and "secret" not in caplog.text
+    for text in (page(good), page(bad)):
+        assert column not in text and "<script" not in text and column in html.unescape(text)
+        assert all(link.startswith("data:") for link in re.findall(r'(?:src|href)="(.*?)"', text))
+    assert value in html.unescape(page(good))
+    headings = re.findall(r"<h\d>(\w+)", page(good))
+    assert headings == ["promoted", "Comparison", "Calibration", "Slices", "Data", "Trend"]
+
+
+def test_an_amount_a_second_label_and_a_text_go_through_the_nights(team):
+    def write(number, scale=1):
+        rows = reviews(team.clicks(number).append_column("age", [np.arange(ROWS) % 60.0]), number)
+        team.write(number, with_column(rows, "spend", scale * rows["spend"].to_numpy()))
+
+    options = ["data.label=[spend,click]", "data.positive=null", "gate.slices=[site]"]
+    options += ["features.age=number", "features.review=text", "model.type=pnn", "train.epochs=3"]
+    for number in (1, 2):
+        write(number)
+    first = team.night(1, *options)
+    assert first.status == "promoted" and first.nights[0].metrics["rmse"] < 150
+    second = team.night(2, *options)
+    assert second.nights[0].start == "warm" and "The RMSE" in second.reason
+    assert "the label 'click'" in html.unescape(page(second)) and "Calibration" not in page(second)
+    assert "RMSE" in of_status(crossfuse.status(team.name))
+    write(3, scale=100)
+    assert "'spend' has drifted" in team.night(3, *options).reason
+    rows = reviews(team.clicks(3).append_column("age", [np.arange(ROWS) % 60.0]), 3)
+    team.write(3, with_column(rows, "click", np.zeros(ROWS, int)))
+    assert "0.00% of 'click' is positive" in team.night(3, *options).reason
+    write(4)
+    assert team.night(4, *options, "features.price=null").nights[-1].start == "full"
+
+
+def test_a_day_with_too_few_rows_is_rejected(team):
+    pq.write_table(
+        team.clicks(1).filter(np.arange(ROWS) < 12), team.root / f"date={day(1)}/part-0.parquet"
+    )
+    result = team.night(1)
+    assert (result.status, result.champion) == ("rejected", None), result.reason
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.valid=x.parquet", "no use for data.valid"),
+        ("data.train=[a, b]", "the one folder"),
+        ("features=null", "list its features"),
+        ("features.prise=number", "Did you mean 'price'"),
+        ("gate.slices=devise", "gate.slices names 'devise'"),
+        ("checks.ignore=prise", "not a feature"),
+        ("nightly.first_day=2026-02-01", "before nightly.first_day"),
+        ("nightly.time_zone=Europe/Pariss", "Did you mean 'Europe/Paris'"),
+    ],
+)
+def test_a_config_that_no_night_could_use_is_refused(team, override, message):
+    with pytest.raises(crossfuse.InputError, match=message):
+        team.night(1, override)

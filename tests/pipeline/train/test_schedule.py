@@ -1,0 +1,38 @@
+import pytest
+
+from crossfuse.pipeline.config.schema import TrainConfig
+from crossfuse.pipeline.train.schedule import Schedule
+
+LOSSES = [0.5, 0.6, 0.4, 0.4, 0.7, 0.8, 0.9, 0.1]
+
+
+def run(**options):
+    schedule = Schedule(TrainConfig(**options), 10, monitor=options.get("monitor", "logloss"))
+    while not schedule.finished:
+        loss = LOSSES[schedule.standing.epochs_done]
+        schedule.end_epoch({"logloss": loss, "auc": loss})
+    return schedule
+
+
+@pytest.mark.parametrize(
+    ("options", "epochs", "best"),
+    [
+        ({}, 6, 3),
+        ({"patience": 1}, 2, 1),
+        ({"max_epochs": 4}, 4, 3),
+        ({"epochs": 8}, 8, 8),
+        ({"monitor": "auc", "patience": 2}, 4, 2),
+    ],
+)
+def test_when_training_stops(options, epochs, best):
+    schedule = run(**options)
+    assert (schedule.standing.epochs_done, schedule.standing.best_epoch) == (epochs, best)
+
+
+def test_rates():
+    assert run().rate_factor(60) == pytest.approx(0.3**4)
+    assert run(schedule="constant").rate_factor(60) == 1
+    cosine = run(schedule="cosine", epochs=2)
+    assert [cosine.rate_factor(step) for step in (0, 10, 20)] == pytest.approx([1, 0.5, 0])
+    warm = Schedule(TrainConfig(warmup_steps=3), 10)
+    assert [warm.rate_factor(step) for step in range(5)] == [0.25, 0.5, 0.75, 1, 1]
