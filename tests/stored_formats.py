@@ -3,19 +3,16 @@
 python tests/stored_formats.py    # adds this format's archive to tests/formats/
 """
 
-import fcntl
 import json
 import os
 import shutil
 import tarfile
-from contextlib import chdir, contextmanager
-from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
+from archives import ARCHIVES, project, unless_never_read
 from nights import Days, day
 from samples import FEATURES, catalog_config, clicks, make_setup, reviews, write
 from training import train
@@ -27,7 +24,6 @@ from crossfuse.pipeline.config.file import load_config
 from crossfuse.pipeline.serve.model_spec import FORMAT
 from crossfuse.pipeline.train.run_record import StoredRun
 
-ARCHIVES = Path(__file__).with_name("formats")
 EVERY_FEATURE = FEATURES | {
     "review": {"kind": "text", "ngrams": 2},
     "order": {"kind": "id", "encoding": "exact"},
@@ -36,21 +32,6 @@ EVERY_FEATURE = FEATURES | {
     "time": "time",
     "place": {"kind": "vector", "length": 2},
 }
-
-
-@contextmanager
-def project(number):
-    """Always the same folder, since runs and MLflow's store hold absolute paths."""
-    root = Path(f"/tmp/crossfuse-format-{number}")
-    with root.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        shutil.rmtree(root, ignore_errors=True)
-        root.mkdir()
-        try:
-            with chdir(root), patch.dict(os.environ, CROSSFUSE_HOME=str(root / "home")):
-                yield root
-        finally:
-            shutil.rmtree(root)
 
 
 def every_kind(count, seed):
@@ -119,10 +100,6 @@ def store_nights(root):
         name: crossfuse.load(name).predict(rows)["score"].to_pylist()
         for name in ("models:/ads/1", "models:/ads@champion", "export", "int8")
     }
-
-
-def unless_never_read(file):
-    return None if Path(file.name).suffix in (".pyc", ".png", ".html") else file
 
 
 def main():

@@ -9,6 +9,7 @@ import typer
 
 import crossfuse
 from crossfuse.jobs.cli.app import app
+from crossfuse.models import layers, options
 from crossfuse.models.catalog import CATALOG
 from crossfuse.pipeline.config.schema import Config
 from crossfuse.pipeline.data.features.kinds import FeatureConfig
@@ -40,7 +41,31 @@ def flags(path, command):
         yield from (f"command {path}{flag}" for flag in spellings if flag.startswith("-"))
 
 
+# What docs/own-model.md offers to a user's own towers.
+FOR_TOWERS = {
+    layers: "Towers Fields stacked stacked_width mlp deep_tower output_unit",
+    options: "ModelOptions EmbeddingOptions DeepOptions RowShape Field",
+}
+MEMBERS = {
+    layers.Towers: "parts",
+    options.ModelOptions: "build",
+    options.DeepOptions: "normalisation",
+    options.RowShape: "fields names",
+}
+
+
+def for_towers():
+    for module, names in FOR_TOWERS.items():
+        for name in names.split():
+            thing, path = getattr(module, name), f"{module.__name__.partition('.')[2]}.{name}"
+            yield from [f"python {path}"] if thing is layers.Towers else arguments(path, thing)
+            for member in MEMBERS.get(thing, "").split():
+                value = getattr(thing, member)
+                yield from arguments(f"{path}.{member}", getattr(value, "fget", value))
+
+
 def surface():
+    yield from for_towers()
     for name in crossfuse.__all__:
         if inspect.isclass(thing := getattr(crossfuse, name)):
             yield f"python {name}"
@@ -57,8 +82,8 @@ def surface():
             f"config {section}.{key}" for key in getattr(field.annotation, "model_fields", ())
         )
     yield from (f"config features.COL.{key}" for key in FeatureConfig.model_fields)
-    for model, options in CATALOG.items():
-        yield from (f"config model.{field.name} of {model}" for field in fields(options))
+    for model, keys in CATALOG.items():
+        yield from (f"config model.{field.name} of {model}" for field in fields(keys))
 
 
 def test_it_is_as_listed():

@@ -26,7 +26,7 @@ def test_matched_stacks_have_no_problem():
 
 
 @pytest.mark.parametrize(
-    ("stack", "fix"),
+    ("installed", "fix"),
     [
         (replace(CPU, torch="2.9.1"), "pip install 'torch==2.13.*'"),
         (replace(CPU, torchrec="1.9.0"), "'torchrec==1.8.*'"),

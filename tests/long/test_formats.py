@@ -7,8 +7,8 @@ import mlflow.pyfunc
 import pyarrow.parquet as pq
 import pytest
 import yaml
+from archives import ARCHIVES, project
 from nights import day, learnt_days
-from stored_formats import ARCHIVES, project
 
 import crossfuse
 from crossfuse.pipeline.config.file import load_config

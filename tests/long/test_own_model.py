@@ -10,6 +10,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from samples import click_config
+from stored_nights import write_documented_towers
 
 import crossfuse
 from crossfuse.pipeline.tracking.store import tracking_uri
@@ -24,9 +25,7 @@ print(mlflow.pyfunc.load_model(sys.argv[1]).predict(pd.read_parquet(sys.argv[2])
 
 def test_it_trains_registers_and_serves(tmp_path, monkeypatch):
     page = (Path(__file__).parents[2] / "docs/own-model.md").read_text()
-    for name, code in re.findall(r"```python\n# (\S+)\n(.*?)```", page, re.DOTALL):
-        (tmp_path / "code" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "code" / name).write_text(code)
+    write_documented_towers(tmp_path / "code")
     config, test = click_config(tmp_path), tmp_path / "test.parquet"
     overrides = [*re.search(r"crossfuse train \S+ (.*)", page)[1].split(), "train.epochs=3"]
     with pytest.raises(crossfuse.InputError, match=r"can't be imported.*PYTHONPATH"):

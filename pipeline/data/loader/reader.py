@@ -17,7 +17,6 @@ from crossfuse.pipeline.data.features.encoders import EncodedRows, Encoders
 from crossfuse.pipeline.data.loader.batch import Batch, make_batch
 from crossfuse.pipeline.data.loader.cache import RowCache
 from crossfuse.pipeline.data.loader.order import Draw, Order
-from crossfuse.pipeline.data.loader.reader import Cursor
 from crossfuse.pipeline.data.loader.split import Part, Split
 from crossfuse.pipeline.system.read_ahead import read_ahead
 
@@ -46,6 +45,25 @@ class Span(NamedTuple):
     part: Part
     start: int
     stop: int
+
+
+class Cursor:
+    """Hands out runs of rows from chunks of any size. Successive calls must move forward."""
+
+    def __init__(self, chunks: Iterator[EncodedRows], position: int) -> None:
+        self._chunks = chunks
+        self._chunk: EncodedRows | None = None
+        self._first = self._end = position
+
+    def take(self, start: int, stop: int) -> Iterator[EncodedRows]:
+        while start < stop:
+            while start >= self._end:
+                self._chunk = None
+                self._chunk = next(self._chunks)
+                self._first, self._end = self._end, self._end + len(self._chunk)
+            assert self._chunk is not None
+            yield self._chunk[start - self._first : stop - self._first]
+            start = self._end
 
 
 @dataclass(frozen=True)
@@ -188,25 +206,6 @@ class Reader:
     @cached_property
     def _cache(self) -> RowCache | None:
         return RowCache(Path(self.cache), self.split, self.encoders) if self.cache else None
-
-
-class Cursor:
-    """Hands out runs of rows from chunks of any size. Successive calls must move forward."""
-
-    def __init__(self, chunks: Iterator[EncodedRows], position: int) -> None:
-        self._chunks = chunks
-        self._chunk: EncodedRows | None = None
-        self._first = self._end = position
-
-    def take(self, start: int, stop: int) -> Iterator[EncodedRows]:
-        while start < stop:
-            while start >= self._end:
-                self._chunk = None
-                self._chunk = next(self._chunks)
-                self._first, self._end = self._end, self._end + len(self._chunk)
-            assert self._chunk is not None
-            yield self._chunk[start - self._first : stop - self._first]
-            start = self._end
 
 
 def _spans(parts: Sequence[Part], start: int, stop: int) -> list[Span]:

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from crossfuse.models.catalog import CATALOG
-from crossfuse.pipeline import config as schema
-from crossfuse.pipeline.config.file import load_config
+from crossfuse.pipeline.config import schema
+from crossfuse.pipeline.config.file import load_config, parse_config
 from crossfuse.pipeline.errors import InputError
 
 TEXT = """\
@@ -245,3 +245,18 @@ def test_a_dotted_key_in_a_file(tmp_path, key, words):
     (tmp_path / "c.yaml").write_text(f"{key}: 3\n{TEXT}")
     with pytest.raises(InputError, match=words):
         load_config(tmp_path / "c.yaml")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "ignored"),
+    [
+        (["model.type=lstm", "features.review.ngrams=2"], ["features.review.ngrams"]),
+        (["model.type=lr", "train.table_l2=1"], ["train.table_l2"]),
+        (["model.type=fm", "features.review.ngrams=2", "train.table_l2=1"], []),
+        (["model.type=textcnn", "features.review.ngrams=3"], []),
+    ],
+)
+def test_a_key_that_the_model_ignores_gets_a_warning(overrides, ignored, caplog):
+    tree = {"name": "a", "data": {"train": "a", "label": "y"}, "features": {"review": "text"}}
+    parse_config(tree, overrides, "").warn_of_ignored_keys()
+    assert [message.split()[0] for message in caplog.messages] == ignored

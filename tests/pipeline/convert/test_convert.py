@@ -70,7 +70,7 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("text_format", SPELLINGS)
 def test_every_spelling_gives_the_same_table(convert, adult, text_format):
     expected = pa.table(adult.assign(day=adult["day"].dt.date)).to_pydict()
     found = convert(*SPELLINGS[text_format](adult))

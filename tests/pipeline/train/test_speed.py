@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import time
 import traceback
 
 import numpy as np
@@ -16,11 +17,14 @@ from crossfuse.models.catalog import CATALOG
 from crossfuse.models.cin import CIN
 from crossfuse.models.kernels import pairs, quartic
 from crossfuse.pipeline.config.file import load_config
+from crossfuse.pipeline.data.loader.reader import Reader
 from crossfuse.pipeline.data.sources import parquet_file
 from crossfuse.pipeline.errors import InputError, RunError
 from crossfuse.pipeline.serve.model_spec import ModelSpec
 from crossfuse.pipeline.system.hardware import share_cores
 from crossfuse.pipeline.tables.description import check_device_options
+from crossfuse.pipeline.train.checkpoint.files import Checkpoint
+from crossfuse.pipeline.train.dense_step import DenseStep
 from crossfuse.pipeline.train.events import TIME_USES, Incident, Traced
 from crossfuse.pipeline.train.fast_paths import paths
 from crossfuse.pipeline.train.learner import Learner
@@ -49,10 +53,37 @@ def test_overlap_a_cache_and_a_trace_change_no_bit(config, plain, tmp_path):
     assert names.count("aten::_fused_adam_") == 5
 
 
-def test_the_time_is_divided_among_all_of_its_uses(plain):
-    seconds = [getattr(plain.outcome, use) for use in TIME_USES]
-    assert min(seconds) > 0
-    assert sum(seconds[:3]) == pytest.approx(2000 / plain.outcome.rows_per_second)
+class Clock:
+    """Moves only when it is told to."""
+
+    now = 0.0
+
+    def taking(self, seconds, function):
+        def slowed(*arguments, **keywords):
+            self.now += seconds
+            return function(*arguments, **keywords)
+
+        return slowed
+
+
+def with_known_times():
+    clock, batches = Clock(), Reader.batches
+    time.perf_counter = lambda: clock.now
+    Reader.batches = lambda *given: map(clock.taking(1, lambda batch: batch), batches(*given))
+    DenseStep.update = clock.taking(10, DenseStep.update)
+    torch.distributed.all_to_all_single = clock.taking(100, torch.distributed.all_to_all_single)
+    Checkpoint.commit = clock.taking(1000, Checkpoint.commit)
+
+
+def test_each_second_is_counted_under_its_own_use(tmp_path):
+    config = click_config(tmp_path, 400, {"site": "id", "price": "number"})
+    options = ["cluster.sharding=table_wise", "checkpoint.background=false"]
+    outcome = train(make_setup(config, *SHORT, *options), 2, set_up=with_known_times).outcome
+    # Five steps wait for two of their three all-to-alls, and the first only starts. Each of the
+    # two evaluations reads one batch, and sends its ids and its rows.
+    seconds = {use: getattr(outcome, use) for use in TIME_USES}
+    assert [*seconds.values()] == [5, 5 * (10 + 100), 5 * 200, 2 * 201, 1000]
+    assert outcome.rows_per_second == 400 / (5 * 311)
 
 
 def test_bfloat16_collectives_round_and_no_more(config, plain):

@@ -3,7 +3,7 @@ import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import click_config, clicks, make_setup, write
+from samples import catalog_config, click_config, clicks, make_setup, write
 
 from crossfuse.pipeline.data.features import fitting
 from crossfuse.pipeline.data.features.encoders import (
@@ -180,3 +180,12 @@ def test_whole_numbers_fall_in_the_same_bins_as_floats(dtype):
     )
     floats = values.cast(pa.float64(), safe=False)
     assert encoder.lookup(values).tolist() == encoder.lookup(floats).tolist()
+
+
+def test_each_field_has_a_name_a_group_and_a_source(tmp_path):
+    setup = make_setup(catalog_config(tmp_path, "wide_deep", rows=100))
+    shape = ModelSpec.read(setup.folder.spec).shape
+    texts = ["review:1-grams", "review:2-grams", "review:words"]
+    assert shape.names("lookups") == ["site", "user_id", "tags", "price", *texts]
+    assert (shape.names("crosses"), shape.names("numbers")) == (["site×price"], ["age", "views"])
+    assert [field.name for field in shape.named if field.source == "review"] == texts
