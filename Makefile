@@ -1,4 +1,6 @@
 BIN := .venv/bin
+# Two files at a time. Threads that spin while they wait would slow the other file.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadfile
 
 .PHONY: setup demo test test-long test-cluster test-replay test-gpu test-null-gpu lint
 
@@ -13,10 +15,10 @@ demo: setup
 	$(BIN)/python -m pip install -q --no-deps --target $@ triton==3.7.1
 
 test: setup
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-long: setup .venv/triton
-	$(BIN)/pytest tests/long $(ARGS)
+	$(PYTEST) tests/long $(ARGS)
 
 test-cluster: setup
 	infra/test-cluster.sh $(ARGS)

@@ -142,7 +142,9 @@ def _measured(work: str, name: str, laps: Laps, ours: Laps, flops: float) -> Mea
 def _device(wanted: str) -> str:
     found = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
     if wanted not in ("auto", *found):
-        raise InputError(f"--device is {wanted!r}; the choices are {', '.join(found)} or auto.")
+        raise InputError(
+            f"--device is {wanted!r}, and this machine has {', '.join(found)} or auto."
+        )
     return found[0] if wanted == "auto" else wanted
 
 

@@ -247,7 +247,9 @@ class Config(Section):
         labels = self.data.labels
         for label in labels:
             if label in (self.features or {}):
-                raise ValueError(f"the label {label!r} is also under features; remove it there")
+                raise ValueError(
+                    f"the label {label!r} is also listed under features; remove it there"
+                )
             if label in (self.data.weight, self.data.time):
                 raise ValueError(f"the label {label!r} can't also be data.weight or data.time")
             if labels.count(label) > 1:

@@ -145,4 +145,4 @@ def test_without_an_mlflow_server_the_model_stays_on_s3_to_be_registered(workloa
     folder = job.says(r"so (\S+) is kept")[1]
     registered = workload.crossfuse("train", "--resume", folder, "--json")
     assert_same_run(registered, undisturbed)
-    assert sorted(Folder(folder).files()) == ["owner", "run.json"]
+    assert sorted(Folder(folder).files()) == ["fast_paths.json", "owner", "run.json"]

@@ -12,6 +12,7 @@ from testbed import BUCKET, DASHBOARD
 from workload import DATA
 
 from crossfuse.pipeline.storage.locations import Folder
+from crossfuse.pipeline.storage.outputs import publish
 from crossfuse.pipeline.tracking.store import connect
 
 SHORT = ["train.epochs=1", f"checkpoint.path=s3://{BUCKET}/runs", "name=studied"]
@@ -67,3 +68,20 @@ def test_convert_and_predict_from_and_to_a_bucket(workload, undisturbed):
     assert spread["n"].to_pylist() == [*range(500)]
     expected = pq.read_table(workload.folder / "here.parquet")["score"].to_pylist()
     assert spread["score"].to_pylist() == pytest.approx(expected, abs=1e-6)
+
+
+def test_an_output_in_a_bucket_outlives_a_replacement_that_fails(workload, tmp_path):
+    output = Folder(f"{DATA}/replaced/output")
+    output.write("part-0", b"old"), output.write("part-1", b"old")
+    (made := tmp_path / "made").mkdir()
+    (made / "part-0").write_bytes(b"new")
+    # It looks like a file, and fails when it is read.
+    (made / "_SUCCESS").symlink_to("/proc/self/mem")
+    with pytest.raises(OSError):
+        publish(made, str(output))
+    assert [output.read(name) for name in output.names()] == [b"old", b"old"]
+
+    (made / "_SUCCESS").unlink()
+    publish(made, str(output))
+    assert [*Folder(f"{DATA}/replaced").files()] == ["output/part-0"]
+    assert output.read("part-0") == b"new"

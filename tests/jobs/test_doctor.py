@@ -59,7 +59,7 @@ def test_a_card_without_kernels_is_named(capability, runs):
 
 
 def test_a_head_node_keeps_the_workers_build(monkeypatch):
-    monkeypatch.setattr(doctor, "installed_stack", lambda: replace(GPU, has_nvidia_driver=False))
+    monkeypatch.setattr(doctor, "installed_versions", lambda: replace(GPU, has_nvidia_driver=False))
     assert "keep it and set RAY_ADDRESS" in crossfuse.doctor().problems[0]
     monkeypatch.setenv("RAY_ADDRESS", "auto")
     diagnosis = crossfuse.doctor()

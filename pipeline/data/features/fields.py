@@ -45,7 +45,9 @@ def input_fields(
         for column in cross:
             if column not in features or features[column].kind not in ("id", "number"):
                 hint = "" if column in features else did_you_mean(column, features)
-                raise InputError(f"model.crosses: {column!r} is no id or number feature.{hint}")
+                raise InputError(
+                    f"model.crosses: {column!r} is no feature of kind id or number.{hint}"
+                )
         add(Derived("×".join(cross), "cross", {c: features[c].kind for c in cross}), CROSS)
     if isinstance(model, SequenceOptions):
         if not texts:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
@@ -28,8 +28,10 @@ class RowCache:
     split: Split
     encoders: Encoders
 
-    def read(self, part: Part, chunks: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        """The stored rows, or else `chunks`, which it stores.
+    def read(
+        self, part: Part, encode: Callable[[], Iterator[pa.RecordBatch]]
+    ) -> Iterator[pa.RecordBatch]:
+        """The stored rows, or else those that `encode` gives, which it stores.
 
         A file is named after everything that decides its contents, so none is ever stale.
         """
@@ -39,7 +41,7 @@ class RowCache:
         with suppress(OSError, pa.ArrowInvalid):
             os.utime(path)
             return _mapped(path)
-        first = next(chunks)
+        first = next(chunks := encode())
         try:
             with atomic(path) as scratch, scratch.open("wb") as file:
                 with pa.ipc.new_file(file, first.schema) as writer:

@@ -171,8 +171,12 @@ class Reader:
         """Rows `start` to `stop` of the part."""
         with part.file.named_in_errors():
             # Parquet can't seek within a row group: the rows before are decoded and dropped.
-            chunks = self._raw(part, part.rows if self._cache else stop)
-            chunks = self._cache.read(part, map(self._encode, chunks)) if self._cache else chunks
+            if self._cache:
+                chunks = self._cache.read(
+                    part, lambda: map(self._encode, self._raw(part, part.rows))
+                )
+            else:
+                chunks = self._raw(part, stop)
             position = 0
             while position < stop:
                 chunk = next(chunks)

@@ -25,7 +25,7 @@ def test_any_worker_s_progress_keeps_it_quiet(watchdog):
     ("second", "blame"),
     [
         ({"age": 25}, "worker 1 (process 11 on b) has stopped answering"),
-        ({"chore": "reading data"}, "worker 1 (process 11 on b) is stuck reading data"),
+        ({"task": "reading data"}, "worker 1 (process 11 on b) is stuck reading data"),
         ({}, "no step is finishing on worker 0 (process 10 on a), worker 1 (process 11 on b)"),
     ],
 )

@@ -158,5 +158,5 @@ def test_a_time_column_holds_out_the_latest_rows(tmp_path, spell):
 
 def test_times_in_an_ambiguous_spelling_are_refused(tmp_path):
     path = write(tmp_path / "f", {"n": [0, 1], "t": ["01/02/2026", "02/01/2026"], "y": [0, 1]})
-    with pytest.raises(InputError, match="01/02/2026"):
+    with pytest.raises(InputError, match=r"holds '0./0./2026'"):
         held_out(path, "t")

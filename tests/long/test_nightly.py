@@ -116,7 +116,7 @@ def test_every_row_is_learnt_once_through_late_missed_and_rejected_nights(team):
     assert verdicts == ["promoted"] * 3 + ["rejected", "promoted"]
 
 
-def test_a_bad_day_blocks_nothing_and_can_be_skipped_accepted_or_mended(team, caplog):
+def test_a_bad_day_blocks_nothing_and_can_be_skipped_accepted_or_fixed(team, caplog):
     team.promotes(1)
     for number in (2, 3):
         rows = team.clicks(number)
@@ -248,7 +248,7 @@ def test_no_change_of_type_blocks_later_nights(team, caplog):
     nights = team.night(3, *overrides, since=day(1)).nights
     assert [night.status for night in nights] == ["promoted", "bad_data", "promoted"]
     assert "'session' holds 0.5" in nights[1].reason
-    assert "drawn by lot" in caplog.text
+    assert "sampled at random" in caplog.text
 
 
 def test_a_newest_day_that_is_rewritten_or_skipped_is_named_and_never_judged_on(team):
@@ -355,7 +355,7 @@ def test_the_report_and_the_webhook_keep_text_as_text(team, monkeypatch, caplog)
     assert headings == ["promoted", "Comparison", "Calibration", "Slices", "Data", "Trend"]
 
 
-def test_an_amount_a_second_label_and_a_text_go_through_the_nights(team):
+def test_a_numeric_label_a_second_label_and_a_text_go_through_the_nights(team):
     def write(number, scale=1):
         rows = reviews(team.clicks(number).append_column("age", [np.arange(ROWS) % 60.0]), number)
         team.write(number, with_column(rows, "spend", scale * rows["spend"].to_numpy()))
