@@ -26,18 +26,16 @@ class WorkerError(Exception):
 
     @classmethod
     def of(cls, error: Exception, own_package: str | None) -> "WorkerError":
-        places = {
-            frame.f_globals.get("__name__", "").partition(".")[
-                0
-            ]: f"{frame.f_code.co_filename}:{line}"
-            for frame, line in traceback.walk_tb(error.__traceback__)
-        }
+        places = {}
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            package = frame.f_globals.get("__name__", "").partition(".")[0]
+            places[package] = f"{frame.f_code.co_filename}:{line}"
         place, text = places.get(own_package) or places.get("crossfuse", ""), one_line(error)
         failure = cls(f"{text} (at {place})")
-        failure.may_pass = isinstance(error, OSError | MemoryError | RayError) or bool(
-            _MAY_PASS.search(text)
-        )
         failure.place, failure.is_in_own_model = place, own_package in places
+        # A file that a user's model can't open will be missing the next time too.
+        io = ConnectionError | TimeoutError if failure.is_in_own_model else OSError | RayError
+        failure.may_pass = isinstance(error, io | MemoryError) or bool(_MAY_PASS.search(text))
         failure.add_note(full_traceback(error))
         return failure
 
@@ -77,8 +75,5 @@ def with_notes(error: Error, causes: Iterable[BaseException]) -> Error:
 
 def one_line(error: BaseException) -> str:
     text = " ".join(str(error).split()).rstrip(".")
-    return (
-        text
-        if isinstance(error, RunError | WorkerError)
-        else f"{type(error).__name__}: {text:.500}"
-    )
+    is_ours = isinstance(error, RunError | WorkerError)
+    return text if is_ours else f"{type(error).__name__}: {text:.500}"

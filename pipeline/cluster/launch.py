@@ -22,6 +22,7 @@ from crossfuse.pipeline.cluster.rendezvous import JoinLater
 from crossfuse.pipeline.cluster.session import keeping_handler
 from crossfuse.pipeline.cluster.watchdog import Watchdog
 from crossfuse.pipeline.cluster.worker import work
+from crossfuse.pipeline.errors import full_traceback
 from crossfuse.pipeline.storage.credentials import for_workers
 from crossfuse.pipeline.train.events import Event, Launched, Outcome, Started
 from crossfuse.pipeline.train.training_setup import TrainingSetup
@@ -47,6 +48,8 @@ def launch(setup: TrainingSetup, workers: Workers, on_event: Callable[[Event], N
             cause: Exception = AttemptError(f"Training failed on Ray: {one_line(error)}")
             if failures := getattr(error, "worker_failures", None):
                 cause = attempt_error(failures, watchdog)
+            if not hasattr(cause, "__notes__"):
+                cause.add_note(full_traceback(error))
             raise relay.exception() or cause from None
         finally:
             ended.set()

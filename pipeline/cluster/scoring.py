@@ -19,7 +19,7 @@ from crossfuse.pipeline.storage.credentials import MLFLOW_VARIABLES, for_workers
 from crossfuse.pipeline.system.read_ahead import read_ahead
 from crossfuse.pipeline.tracking.registry import open_model
 
-# A worker has its next piece waiting, and no more are scored ahead of the writer.
+# A worker has its next slice waiting, and no more are scored ahead of the writer.
 SLICES_AHEAD, RETRIES = 2, 5
 WAIT_SECONDS = 10
 

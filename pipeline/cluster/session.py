@@ -101,8 +101,8 @@ def _connect(address: str, model_types: Sequence[str]) -> None:
             "to that address, use `crossfuse submit`."
         )
     # Ray refuses a driver that sets a field that its job has set.
-    setup = json.loads(os.environ.get(RAY_JOB_VARIABLE, "{}")).get("runtime_env", {})
-    code = {} if setup.get("py_modules") else {"py_modules": code_to_ship(model_types)}
+    submitted = json.loads(os.environ.get(RAY_JOB_VARIABLE, "{}")).get("runtime_env", {})
+    code = {} if submitted.get("py_modules") else {"py_modules": code_to_ship(model_types)}
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False, runtime_env=code)
     except (ConnectionError, ray.exceptions.AuthenticationError) as error:

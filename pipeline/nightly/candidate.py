@@ -70,8 +70,8 @@ class Candidate:
     @cached_property
     def key(self) -> str:
         """A hash of its inputs, by which a rerun finds its run and its verdict."""
-        days = {*self.days, self.gate_day, *([self._unlearnt.day] if self._unlearnt else [])}
-        inputs = [recipe(self.settings), self.parent and self.parent.version, self.cut.key]
+        days = {*self.days, self.gate_day, *([self._leftover.day] if self._leftover else [])}
+        inputs = [recipe(self.settings), self.parent and self.parent.version, self.day_split.key]
         inputs += [f"{day} {self.statuses[day].stamp}" for day in sorted(days)]
         return f"{self.night}-{digest(inputs)}"
 
@@ -88,7 +88,7 @@ class Candidate:
         }
 
     @cached_property
-    def cut(self) -> DaySplit:
+    def day_split(self) -> DaySplit:
         """How the gate day's rows divide. If the champion was judged on it, its split stays."""
         earlier = self.champion.lineage.cut if self.champion else None
         if earlier is None or earlier.day != self.gate_day:
@@ -98,15 +98,15 @@ class Candidate:
         )
 
     def data(self) -> CheckedData:
-        ranges = {day: self.cut.trained if day == self.gate_day else None for day in self.days}
-        ranges |= {self._unlearnt.day: self._unlearnt.unlearnt} if self._unlearnt else {}
-        train, newest = self._choose(ranges), self._choose({self.gate_day: self.cut.valid})
+        ranges = {day: self.day_split.trained if day == self.gate_day else None for day in self.days}
+        ranges |= {self._leftover.day: self._leftover.untrained} if self._leftover else {}
+        train, newest = self._choose(ranges), self._choose({self.gate_day: self.day_split.valid})
         splits = {
             "train": self._count(*train, self.config.data.keep_negatives),
             "valid": self._count(*newest),
-            "test": self._count(*self._choose({self.gate_day: self.cut.gate})),
+            "test": self._count(*self._choose({self.gate_day: self.day_split.gate})),
         }
-        if self.cut.trains_valid:
+        if self.day_split.trains_valid:
             splits["valid"] = splits["test"]
         try:
             check_splits(splits, self.config)
@@ -145,7 +145,7 @@ class Candidate:
         unknown = [d for d in before.days if before.days[d] is None and self.statuses.is_good(d)]
         return Lineage(
             before.days | {day: self.statuses[day].fingerprint for day in [*unknown, *self.days]},
-            self.cut,
+            self.day_split,
             before.last_full or self.gate_day,
             recipe(self.settings),
             str(stored.folder.root),
@@ -153,10 +153,10 @@ class Candidate:
         )
 
     @cached_property
-    def _unlearnt(self) -> DaySplit | None:
+    def _leftover(self) -> DaySplit | None:
         """The rows that the parent was judged on, unless this candidate is judged on them too."""
-        cut = self.parent.lineage.cut if self.parent else None
-        return cut if cut and cut.day != self.gate_day and self.statuses.has_rows_of(cut) else None
+        old = self.parent.lineage.cut if self.parent else None
+        return old if old and old.day != self.gate_day and self.statuses.has_rows_of(old) else None
 
     def _choose(self, ranges: Mapping[date, RowRange | None]) -> tuple[Dataset, ChosenRows]:
         """The days' files and row ranges. A column that a day lacks is read as null."""

@@ -43,10 +43,10 @@ class DaySplit:
 
     @property
     def trained(self) -> RowRange:
-        return RowRange(self.time, high=self.unlearnt.low)
+        return RowRange(self.time, high=self.untrained.low)
 
     @property
-    def unlearnt(self) -> RowRange:
+    def untrained(self) -> RowRange:
         return RowRange(self.time, low=self.gate_from if self.trains_valid else self.valid_from)
 
     @property

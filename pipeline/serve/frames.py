@@ -1,6 +1,6 @@
 """A caller's rows as the columns that a model reads: from pandas, Polars, Arrow or plain Python."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from numbers import Real
 from typing import Any
 
@@ -63,7 +63,7 @@ def parents(column: str) -> list[str]:
 def _opened(rows: Any) -> tuple[list[str], Callable[[str], Any]]:
     """The column names of a caller's table, and a function that gets a column by name."""
     if isinstance(rows, pd.DataFrame):
-        return rows.columns.tolist(), lambda name: rows[name].values
+        return rows.columns.tolist(), lambda name: _cells(rows[name])
     if isinstance(rows, pa.Table | pa.RecordBatch):
         return rows.column_names, rows.column
     if type(rows).__module__.startswith("polars.") and hasattr(rows, "get_column"):
@@ -77,6 +77,11 @@ def _opened(rows: Any) -> tuple[list[str], Callable[[str], Any]]:
         "Give the rows as a pandas or Polars DataFrame, an Arrow table, or a list of dicts, and "
         f"not as a {type(rows).__name__}."
     )
+
+
+def _cells(column: pd.Series) -> Any:
+    """The array behind a column, which Arrow converts several times faster than the column."""
+    return column.to_numpy() if isinstance(column.dtype, np.dtype) else column.array
 
 
 def _field(structs: Any, column: str, path: str) -> Any:
@@ -101,7 +106,7 @@ def _field(structs: Any, column: str, path: str) -> Any:
 
 
 def _as_arrow(column: str, values: Any) -> pa.Array:
-    if isinstance(values, str | bytes) or not hasattr(values, "__len__"):
+    if isinstance(values, str | bytes) or not isinstance(values, Sized):
         raise InputError(f"Column {column!r} must be a list, with a value for each row.")
     try:
         if hasattr(values, "__arrow_array__"):
@@ -134,12 +139,7 @@ def _as_text(column: str, value: Any) -> Any:
 
 
 def _is_null(value: Any) -> bool:
-    return (
-        value is None
-        or value is pd.NA
-        or value is pd.NaT
-        or (isinstance(value, float) and value != value)
-    )
+    return not isinstance(value, Sized) and bool(pd.isna(value))
 
 
 def _checked(column: str, values: pa.Array, role: Role) -> pa.Array:

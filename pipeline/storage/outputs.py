@@ -1,5 +1,6 @@
 """A command's output is made in a scratch folder, and appears only when it is whole."""
 
+import logging
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ from pyarrow import fs
 
 from crossfuse.pipeline.errors import InputError, RunError
 from crossfuse.pipeline.storage.locations import Folder, absolute, is_remote, locate, s3_errors
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -61,14 +64,18 @@ def _replace_in_bucket(made: Path, output: str) -> None:
         _upload(made, output)
         return
     parent, _, name = output.rpartition("/")
+    if parent.endswith(":/"):
+        raise InputError(f"{output} is a whole bucket. Write to a folder in it.")
     spare = f"{parent}/.{name}.{uuid.uuid4().hex[:8]}"
     _upload(made, spare)
     try:
         Folder(output).remove()
         _upload(made, output)
-    except (RunError, InputError, OSError) as error:
-        raise RunError(f"{error} The new output is whole, in {spare}.") from None
-    Folder(spare).remove()
+    except BaseException:
+        log.warning(f"{output} was not replaced. The new output is whole, in {spare}.")
+        raise
+    with suppress(RunError, OSError):
+        Folder(spare).remove()
 
 
 def _upload(made: Path, output: str) -> None:

@@ -54,14 +54,11 @@ def run_trials(
     if done := sum(trial.result is not None for trial in trials):
         log.info(f"{done} of the {len(trials)} runs had already ended.")
     if waiting:
-        cluster = study.config.cluster
-        with session.ray_session(
-            cluster.workers or cluster.min_workers, *{t.data.config.model.type for t in waiting}
-        ):
+        cluster, types = study.config.cluster, {t.data.config.model.type for t in waiting}
+        with session.ray_session(cluster.workers or cluster.min_workers, *types):
             wait_for_a_node(cluster)
-            _tune(
-                study, waiting, *_places(wanted_workers(cluster), parallel, len(waiting)), minutes
-            )
+            workers, parallel = _places(wanted_workers(cluster), parallel, len(waiting))
+            _tune(study, waiting, workers, parallel, minutes)
     for trial in trials:
         trial.result = trial.result or first[trial.folder].result
 
@@ -141,7 +138,7 @@ class _Driver(Searcher, tune.Callback):
         with self._keeping_errors():
             stored, setup = self._study.start(trial, self._workers.count, self._workers.use_gpu)
             self.running[trial_id] = TrialRun(trial, stored, setup)
-        return {"job": pickle.dumps(setup), "is_spared": trial.runs_to_end}
+        return {"setup": pickle.dumps(setup), "runs_to_end": trial.runs_to_end}
 
     def on_trial_result(self, *_: Any, trial: Any = None, result: Any = None, **__: Any) -> None:
         """Tune calls this as the searcher's too, without a `trial`."""
@@ -157,8 +154,10 @@ class _Driver(Searcher, tune.Callback):
                 running.stop()
 
     def on_trial_error(self, *_: Any, trial: Any = None, **__: Any) -> None:
-        cause = str(trial.get_error() or "Its process died.").strip().splitlines()[-1]
-        self.running.pop(trial.trial_id).fail(RunError(cause))
+        trace = str(trial.get_error() or "Its process died.").strip()
+        error = RunError(trace.splitlines()[-1])
+        error.add_note(trace)
+        self.running.pop(trial.trial_id).fail(error)
 
     @contextmanager
     def _keeping_errors(self) -> Iterator[None]:
@@ -188,7 +187,7 @@ class _Halving(ASHAScheduler):
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         decision = super().on_trial_result(tune_controller, trial, result)
-        return self.CONTINUE if trial.config["is_spared"] else decision
+        return self.CONTINUE if trial.config["runs_to_end"] else decision
 
 
 @contextmanager

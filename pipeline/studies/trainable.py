@@ -34,21 +34,21 @@ def best_epoch_in(event: Event | Failed) -> EpochEnded | None:
 
 def attempt(config: dict[str, Any], workers: Workers, variables: dict[str, str]) -> None:
     os.environ.update(variables)
-    setup: TrainingSetup = pickle.loads(config["job"])
+    setup: TrainingSetup = pickle.loads(config["setup"])
     unsent: list[Event | Failed] = []
     losses: list[float] = []
 
     def report(event: Event | Failed) -> None:
         unsent.append(event)
-        standing = {}
+        progress = {}
         if best := best_epoch_in(event):
             losses.append(as_loss(setup.monitor, best.valid[setup.monitor] or 0.0))
         if isinstance(event, EpochEnded) and losses:
-            standing = {"epoch": event.epoch, "loss": losses[-1]}
+            progress = {"epoch": event.epoch, "loss": losses[-1]}
         # Each report waits for the driver.
         if isinstance(event, Started | EpochEnded | Outcome | Failed):
             events = [unsent.pop(0) for _ in range(len(unsent))]
-            tune.report({"events": pickle.dumps(events), **standing})
+            tune.report({"events": pickle.dumps(events), **progress})
 
     try:
         if workers.count == 1:

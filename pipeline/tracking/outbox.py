@@ -62,12 +62,7 @@ class Outbox:
     def close(self, patience: float) -> None:
         """Sends all that is left, or raises OutageError after `patience` seconds of trying."""
         self.stop()
-        try:
-            retrying(self._send, patience)
-        except OutageError:
-            raise
-        except RunError as error:
-            log.warning(f"{error} Some of the run's metrics are left out.")
+        retrying(self._send, patience)
 
     def _keep_sending(self) -> None:
         self.send_once()
@@ -77,16 +72,21 @@ class Outbox:
     def _send(self) -> None:
         self._each_round()
         while self._waiting:
-            try:
-                self._waiting[0]()
-            except Exception as error:
-                if is_outage(error):
-                    raise
-                log.warning(f"{describe(error)} That entry is left out of the run.")
+            deliver(self._waiting[0])
             self._waiting.popleft()
         if self._is_down:
             self._is_down = False
             log.info("MLflow is back, and has caught up.")
+
+
+def deliver(call: Callable[[], object]) -> None:
+    """Raises only for an outage. An entry that MLflow refuses must not hold up the others."""
+    try:
+        call()
+    except Exception as error:
+        if is_outage(error):
+            raise
+        log.warning(f"{describe(error)} That entry is left out of the run.")
 
 
 def retrying(call: Callable[[], Result], patience: float) -> Result:

@@ -19,7 +19,7 @@ from crossfuse.pipeline.errors import InputError, RunError, full_traceback
 from crossfuse.pipeline.reports.plots import calibration_plot, roc_plot
 from crossfuse.pipeline.storage.credentials import redacted
 from crossfuse.pipeline.tracking import artifacts, store
-from crossfuse.pipeline.tracking.outbox import Outbox
+from crossfuse.pipeline.tracking.outbox import Outbox, deliver
 from crossfuse.pipeline.train import events
 from crossfuse.pipeline.train.run_record import StoredRun
 
@@ -158,7 +158,7 @@ class TrackedRun:
             entries = [self._unsent[place] for place in reversed(range(count))]
             first = {(key, step): Metric(key, value, at, step) for key, value, at, step in entries}
             if fresh := [first[place] for place in first.keys() - self._sent]:
-                self.client.log_batch(run_id, metrics=fresh)
+                deliver(partial(self.client.log_batch, run_id, metrics=fresh))
             self._sent.update(first)
             for _ in range(count):
                 self._unsent.popleft()

@@ -93,13 +93,15 @@ def is_outage(error: Exception) -> bool:
     from sqlalchemy.exc import OperationalError
 
     if (status := _http_status(error)) is not None:
-        return status >= 500 or status in (408, 429)
+        # MLflow gives the status 500 to a failed connection, and also to its client's own refusals.
+        is_local = type(error).__name__ == "MlflowException" and "API request to" not in str(error)
+        return status in (408, 429, 503) or (status >= 500 and not is_local)
     lost = ConnectionError, TimeoutError, http.ConnectionError, http.Timeout, http.RetryError
     return isinstance(error, (OutageError, OperationalError, http.ChunkedEncodingError, *lost))
 
 
 def _http_status(error: Exception) -> int | None:
-    """MLflow gives a failed connection the status 500. Its uploads raise the errors of requests."""
+    """Of MLflow's errors, and those of requests, which its uploads raise."""
     if hasattr(error, "get_http_status_code"):
         return int(error.get_http_status_code())
     return getattr(getattr(error, "response", None), "status_code", None)

@@ -47,16 +47,16 @@ def children(client, parent):
 
 def test_an_interrupted_comparison_goes_on_and_equals_plain_runs(shared, monkeypatch, caplog):
     options = {"models": ["lr", "dcn"], "seeds": 2, "sweep": ["model.cross_layers=1,2"]}
-    hear, epochs = TrialRun.hear, []
+    on_event, epochs = TrialRun.on_event, []
 
     def interrupting(running, event):
         epochs.extend([event] * isinstance(event, EpochEnded))
         if len(epochs) == 11:
             raise KeyboardInterrupt
-        hear(running, event)
+        on_event(running, event)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(TrialRun, "hear", interrupting)
+        patch.setattr(TrialRun, "on_event", interrupting)
         crossfuse.compare(shared.config, SHORT, **options)
     with caplog.at_level(logging.INFO, "crossfuse"):
         result = crossfuse.compare(shared.config, SHORT, **options)

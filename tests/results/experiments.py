@@ -52,7 +52,7 @@ def run(data, configs, seeds):
     for trial in (trial for own in trials.values() for trial in own):
         if trial.result.status != "finished":
             raise SystemExit(f"{data.name}, {trial.title}: {trial.result.reason}")
-    return {name: Found(measures(own), own[0].ending.parameters) for name, own in trials.items()}
+    return {name: Found(measures(own), own[0].result.parameters) for name, own in trials.items()}
 
 
 def by_type(data, models, *overrides):

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import repeat
 
 import numpy as np
 import pyarrow as pa
@@ -97,8 +98,13 @@ class Split:
         for parts in self.strata:
             count = int(np.ceil(len(parts) * min(max_rows / self.rows, 1)))
             chosen += [parts[(2 * n + 1) * len(parts) // (2 * count)] for n in range(count)]
-        chunks = ((part.file, raw) for part in chosen for raw in self.read(part, columns))
-        return sum(part.rows for part in chosen), chunks
+
+        def chunks() -> Chunks:
+            for part in chosen:
+                with part.file.named_in_errors():
+                    yield from zip(repeat(part.file), self.read(part, columns))
+
+        return sum(part.rows for part in chosen), chunks()
 
     def holdout_of(self, file: DataFile) -> Holdout | RowRange | None:
         """The part of the holdout that bears on this file."""
