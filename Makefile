@@ -18,7 +18,7 @@ test: setup
 	$(PYTEST)
 
 test-long: setup .venv/triton
-	$(PYTEST) tests/long $(ARGS)
+	$(PYTEST) --no-loadscope-reorder $(ARGS) tests/long
 
 test-cluster: setup
 	infra/test-cluster.sh $(ARGS)
