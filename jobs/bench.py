@@ -134,9 +134,8 @@ def _measured(work: str, name: str, laps: Laps, ours: Laps, flops: float) -> Mea
     rate = median(laps.rates)
     spread, speedup = (max(laps.rates) - min(laps.rates)) / rate, median(ours.rates) / rate
     floor_share = rate * laps.operations_per_row / flops or None
-    return Measurement(
-        work, name, rate, spread or None, speedup, laps.peak_bytes / 1e6, floor_share
-    )
+    megabytes = laps.peak_bytes / 1e6
+    return Measurement(work, name, rate, spread or None, speedup, megabytes, floor_share)
 
 
 def _device(wanted: str) -> str:

@@ -46,9 +46,8 @@ def status(name: str, max_age_hours: float | None = None) -> StatusResult:
             newest_day = version.tags.get("newest_day")
         choice, nights = registry.choice(), Nights(registry.client, name).recent()[-SHOWN_NIGHTS:]
         tags = {registry.uri(version.version): version.tags for version in registry.versions()}
-        learnt = ",".join(
-            t.get("days", "") for t in tags.values() if t.get("verdict") == "promoted"
-        )
+        promoted = [t for t in tags.values() if t.get("verdict") == "promoted"]
+        learnt = ",".join(t.get("days", "") for t in promoted)
         return StatusResult(
             **vars(_aliases(registry)),
             age_hours=age,

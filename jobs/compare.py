@@ -140,9 +140,8 @@ def _plan(
     for name, (config, group) in planned.items():
         for seed in range(config.train.seed, config.train.seed + seeds):
             seeded = {"train": config.train.model_copy(update={"seed": seed})}
-            group.trials.append(
-                study.trial(f"{name}, seed {seed}", config.model_copy(update=seeded))
-            )
+            trial = study.trial(f"{name}, seed {seed}", config.model_copy(update=seeded))
+            group.trials.append(trial)
     return study, [group for _, group in planned.values()]
 
 

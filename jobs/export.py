@@ -56,11 +56,8 @@ def export(
         exported, changes = Predictor(made / DATA_FOLDER), None
         if data is not None:
             before, after = (evaluate(each.path, data).metrics for each in (source, exported))
-            changes = {
-                name: new - old
-                for name, old in before.items()
-                if old is not None and (new := after[name]) is not None
-            }
+            pairs = {name: (before[name], after[name]) for name in before}
+            changes = {n: b - a for n, (a, b) in pairs.items() if a is not None and b is not None}
         if onnx:
             write_onnx(exported, made / ONNX_FILE)
             _write_json(made / SPECIFICATION_FILE, specification(exported.spec, DATA_FOLDER))

@@ -95,9 +95,8 @@ def _stated_rows(config: Config) -> dict[str, int]:
         if feature.encoding == "exact":
             raise InputError(f"Only the data can size the table of {column!r}. Drop --no-data.")
         if feature.encoding in ("vocabulary", "hash", "bins"):
-            rows[column] = (
-                RESERVED_ROWS + feature.bins if feature.kind == "number" else feature.size
-            )
+            is_binned = feature.kind == "number"
+            rows[column] = RESERVED_ROWS + feature.bins if is_binned else feature.size
     return rows
 
 

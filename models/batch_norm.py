@@ -45,9 +45,8 @@ class GlobalBatchNorm(nn.Module):
             self.running_count.mul_(DECAY).add_(count)
             self.running_mean.lerp_(mean, count / self.running_count)
             self.running_var.lerp_(var, count / self.running_count)
-        return _Normalise.apply(
-            x, self.weight, self.bias, (mean, var, count), self.sum_over_workers
-        )
+        moments = mean, var, count
+        return _Normalise.apply(x, self.weight, self.bias, moments, self.sum_over_workers)
 
 
 class _Normalise(torch.autograd.Function):

@@ -47,9 +47,8 @@ class CIN(nn.Module):
             x = x0.transpose(0, 1).reshape(fields, rows * width)
             top, constant, *forms = self._frozen or self._folded()
             if forms:
-                columns = (self.biases[-2] @ top) @ x + self._interactions(
-                    x, forms[0], forms[1], dtype
-                )
+                first, above = forms
+                columns = (self.biases[-2] @ top) @ x + self._interactions(x, first, above, dtype)
             else:
                 columns = (x * (top @ x)).sum(0)
             return (columns + constant).view(rows, width).sum(1)

@@ -49,13 +49,9 @@ class DRIM(Towers):
         if options.towers != "implicit":
             self.towers["explicit"] = CIN(shape.fields, options.cin_layers)
         if options.towers != "explicit":
-            units = residual_stack(
-                shape.fields * options.embedding_dim,
-                options.residual_unit,
-                options.hidden_layers,
-                options.normalisation,
-                options.dropout,
-            )
+            inputs, norm = shape.fields * options.embedding_dim, options.normalisation
+            form, widths = options.residual_unit, options.hidden_layers
+            units = residual_stack(inputs, form, widths, norm, options.dropout)
             output = output_unit(options.hidden_layers[-1])
             self.towers["implicit"] = nn.Sequential(nn.Flatten(), units, output)
 

@@ -66,9 +66,8 @@ class FieldAxes:
                 continue
             start = self._change.old.lookups * each_lookup
             lookups = _places(self._change.lookups, each_lookup, 0)
-            places = torch.tensor(
-                lookups + _places(self._change.numbers, each_number, start)
-            ).long()
+            numbers = _places(self._change.numbers, each_number, start)
+            places = torch.tensor(lookups + numbers).long()
             spare = old.new_zeros(*old.shape[:axis], 1, *old.shape[axis + 1 :])
             old = torch.cat([spare, old], axis).index_select(axis, places + 1)
             is_old.index_fill_(axis, (places < 0).nonzero().flatten(), False)

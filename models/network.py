@@ -133,9 +133,8 @@ class Network(nn.Module):
     def divided(self, inputs: Inputs) -> tuple[tuple[Tensor, ...], Tensor]:
         """Splits the inputs into the towers' arguments, and the linear term's output."""
         shape, (sums, lengths, numbers, tokens) = self.shape, inputs
-        embeddings, weights = sums.split(
-            [sums.shape[2] - self.linear_columns, self.linear_columns], 2
-        )
+        embedding_columns = sums.shape[2] - self.linear_columns
+        embeddings, weights = sums.split([embedding_columns, self.linear_columns], 2)
         divisors = lengths[:, : shape.bags, None]
         if shape.texts:
             divisors, weights = divisors ** self.powers[:, None], weights * self.gains[:, None]

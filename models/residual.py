@@ -29,9 +29,8 @@ class ResidualUnit(nn.Module):
         # Each unit starts close to its shortcut, so a deep stack trains as fast as a short one.
         weights = [p for name, p in self.branch.named_parameters() if name.endswith("weight")]
         weights[-1].detach().mul_(0.1)
-        self.shortcut = (
-            nn.Identity() if inputs == outputs else nn.Linear(inputs, outputs, bias=False)
-        )
+        keeps_width = inputs == outputs
+        self.shortcut = nn.Identity() if keeps_width else nn.Linear(inputs, outputs, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.relu(self.branch(x) + self.shortcut(x))

@@ -43,9 +43,8 @@ def read_padded(reader: nn.Module, tokens: Tensor, counts: Tensor) -> Tensor:
 def read_by_length(reader: nn.Module, tokens: Tensor, counts: Tensor) -> Tensor:
     """Reads texts of similar length together, since most of a whole batch would be padding."""
     counts, order = counts.sort(stable=True)
-    groups = zip(
-        tokens.index_select(0, order).split(GROUP_ROWS), counts.split(GROUP_ROWS), strict=True
-    )
+    tokens = tokens.index_select(0, order)
+    groups = zip(tokens.split(GROUP_ROWS), counts.split(GROUP_ROWS), strict=True)
     read = [read_padded(reader, own[:, : int(lengths[-1])], lengths) for own, lengths in groups]
     return torch.cat(read).index_select(0, order.argsort())
 

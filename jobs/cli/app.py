@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import crossfuse
 from crossfuse.jobs.arguments import split_overrides
@@ -24,6 +24,7 @@ from crossfuse.jobs.cli.options import (
     Model,
     Name,
     Overrides,
+    given,
     run,
 )
 from crossfuse.pipeline.errors import InputError, RunError, full_traceback
@@ -78,6 +79,7 @@ app.command()(data_commands.convert)
 
 @app.command()
 def init(
+    context: Context,
     data: Data,
     output: Annotated[str, Option("--output", "-o", metavar="CONFIG", help="The file to write.")],
     label: Annotated[
@@ -104,9 +106,10 @@ def init(
     time: Annotated[
         str | None, Option(metavar="COL", help="Validate on the latest rows by this column.")
     ] = None,
-    preset: Annotated[
+    presets: Annotated[
         list[str] | None,
         Option(
+            "--preset",
             metavar="NAME",
             help="criteo, avazu, credit, text, days, dcn-paper or drim-paper. Repeat to combine.",
         ),
@@ -115,24 +118,7 @@ def init(
     as_json: Json = False,
 ) -> None:
     """Profile a data set and write a config for it."""
-    run(
-        lambda: crossfuse.init(
-            data,
-            label or (),
-            output,
-            ignore=ignore or (),
-            keep=keep or (),
-            text=text or (),
-            task=task,  # type: ignore[arg-type]
-            positive=positive,
-            weight=weight,
-            time=time,
-            presets=preset or (),
-            force=force,
-        ),
-        summaries.of_init,
-        as_json,
-    )
+    run(lambda: crossfuse.init(**given(context)), summaries.of_init, as_json)
 
 
 @app.command()
@@ -153,6 +139,7 @@ def train(
 
 @app.command()
 def nightly(
+    context: Context,
     config: ConfigFile,
     overrides: Overrides = None,
     date: Annotated[
@@ -175,19 +162,7 @@ def nightly(
 
     Exits with 0 for promoted and up_to_date, 3 for rejected, 4 for bad_data and 5 for waiting.
     """
-    result = run(
-        lambda: crossfuse.nightly(
-            config,
-            overrides or (),
-            date=date,
-            since=since,
-            skip=skip or (),
-            accept=accept or (),
-            full=full,
-        ),
-        summaries.of_nightly,
-        as_json,
-    )
+    result = run(lambda: crossfuse.nightly(**given(context)), summaries.of_nightly, as_json)
     raise typer.Exit(EXIT_STATUSES[result.status])
 
 
@@ -221,6 +196,7 @@ def rollback(name: Name, as_json: Json = False) -> None:
 
 @app.command()
 def plan(
+    context: Context,
     config: ConfigFile,
     overrides: Overrides = None,
     hosts: Annotated[int | None, Option(min=1, help="Describe a cluster: its hosts,")] = None,
@@ -230,22 +206,14 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Show each worker's shards and memory, without training."""
-    run(
-        lambda: crossfuse.plan(
-            config,
-            overrides or (),
-            hosts=hosts,
-            host_gb=host_gb,
-            gpu_gb=gpu_gb,
-            read_data=not no_data,
-        ),
-        summaries.of_plan,
-        as_json,
-    )
+    options = given(context)
+    options["read_data"] = not options.pop("no_data")
+    run(lambda: crossfuse.plan(**options), summaries.of_plan, as_json)
 
 
 @app.command()
 def submit(
+    context: Context,
     arguments: Annotated[list[str], Argument(metavar="-- COMMAND", help="Such as train CONFIG.")],
     address: Address = None,
     detach: Annotated[bool, Option("--detach", help="Return once the job is accepted.")] = False,
@@ -256,13 +224,7 @@ def submit(
     as_json: Json = False,
 ) -> None:
     """Run a command on a Ray cluster, and exit with its status."""
-    result = run(
-        lambda: crossfuse.submit(
-            arguments, address, detach=detach, env=env or (), credentials=credentials
-        ),
-        summaries.of_job,
-        as_json,
-    )
+    result = run(lambda: crossfuse.submit(**given(context)), summaries.of_job, as_json)
     raise typer.Exit(result.exit_status or 0)
 
 
@@ -303,6 +265,7 @@ for command in (
 
 @app.command()
 def bench(
+    context: Context,
     words: Annotated[
         list[str] | None,
         Argument(
@@ -321,19 +284,10 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Measure this machine's training speed, beside plain forms and peers."""
-    run(
-        lambda: crossfuse.bench(
-            [word for word in words or () if "=" not in word],
-            [word for word in words or () if "=" in word],
-            repeats=repeats,
-            batch_size=batch_size,
-            device=device,
-            peers=peers,
-            fuxictr=fuxictr,
-        ),
-        summaries.of_bench,
-        as_json,
-    )
+    options = {key: value for key, value in given(context).items() if key != "words"}
+    suites = [word for word in words or () if "=" not in word]
+    overrides = [word for word in words or () if "=" in word]
+    run(lambda: crossfuse.bench(suites, overrides, **options), summaries.of_bench, as_json)
 
 
 @app.command()

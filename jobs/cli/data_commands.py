@@ -1,11 +1,11 @@
 """The commands that take users' files in, and give scores and models out."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import crossfuse
-from crossfuse.jobs.cli.options import Json, Model, run
+from crossfuse.jobs.cli.options import Json, Model, given, run
 from crossfuse.jobs.cli.summaries import command
 from crossfuse.pipeline.reports.text import counted, size, table
 
@@ -32,6 +32,7 @@ DateFormat = Annotated[str | None, Option(metavar="FORMAT", help="Such as %d/%m/
 
 
 def convert(
+    context: Context,
     source: Annotated[str, Argument(metavar="SRC", help="A file, folder or quoted glob.")],
     output: Annotated[str, Argument(metavar="DST", help="A folder, or a name ending in .parquet.")],
     time: Annotated[
@@ -52,28 +53,11 @@ def convert(
     as_json: Json = False,
 ) -> None:
     """Turn CSV, TSV or JSON Lines into a Parquet data set."""
-    run(
-        lambda: crossfuse.convert(
-            source,
-            output,
-            time=time,
-            time_zone=time_zone,
-            text=text or (),
-            encoding=encoding,
-            delimiter=delimiter,
-            quotes=quotes,
-            header_line=header_line,
-            columns=_listed(columns),
-            decimal=decimal,
-            date_format=date_format,
-            force=force,
-        ),
-        of_convert,
-        as_json,
-    )
+    run(lambda: crossfuse.convert(**_with_columns(context)), of_convert, as_json)
 
 
 def predict(
+    context: Context,
     model: Model,
     data: AnyData,
     output: Annotated[str, Option("--output", "-o", metavar="OUT", help="The file to write.")],
@@ -91,27 +75,11 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Write each row's score to Parquet, in input order."""
-    run(
-        lambda: crossfuse.predict(
-            model,
-            data,
-            output,
-            keep=keep or (),
-            workers=workers,
-            encoding=encoding,
-            delimiter=delimiter,
-            quotes=quotes,
-            header_line=header_line,
-            columns=_listed(columns),
-            decimal=decimal,
-            date_format=date_format,
-        ),
-        of_predict,
-        as_json,
-    )
+    run(lambda: crossfuse.predict(**_with_columns(context)), of_predict, as_json)
 
 
 def export(
+    context: Context,
     model: Model,
     output: Annotated[str, Option("--output", "-o", metavar="DIR", help="The folder to write.")],
     onnx: Annotated[bool, Option(help="Add an ONNX graph.")] = True,
@@ -123,15 +91,12 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a model as a self-contained folder, with ONNX."""
-    run(
-        lambda: crossfuse.export(model, output, onnx=onnx, int8=int8, data=data, force=force),
-        of_export,
-        as_json,
-    )
+    run(lambda: crossfuse.export(**given(context)), of_export, as_json)
 
 
-def _listed(names: str) -> tuple[str, ...]:
-    return tuple(name.strip() for name in names.split(",")) if names else ()
+def _with_columns(context: Context) -> dict[str, Any]:
+    names = context.params["columns"]
+    return given(context) | {"columns": [n.strip() for n in names.split(",")] if names else ()}
 
 
 def of_convert(result: "ConvertResult") -> str:

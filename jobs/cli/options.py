@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import Annotated, Any, TypeVar
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 Result = TypeVar("Result")
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
@@ -25,6 +25,11 @@ JobId = Annotated[str, Argument(metavar="JOB", help="The id that `submit` printe
 Name = Annotated[str, Argument(metavar="NAME", help="The config's name.")]
 CONFIG_HELP = "A YAML file, as `init` writes."
 ConfigFile = Annotated[str, Argument(metavar="CONFIG", help=CONFIG_HELP)]
+
+
+def given(context: Context) -> dict[str, Any]:
+    """A command's options, for a public function whose arguments have the same names."""
+    return {key: value for key, value in context.params.items() if key != "as_json"}
 
 
 def run(job: Callable[[], Result], summary: Callable[[Result], str], as_json: bool) -> Result:

@@ -1,12 +1,13 @@
 """The commands that find out which model serves the data, and why."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Context, Option
 
 import crossfuse
-from crossfuse.jobs.cli.options import ConfigFile, Data, Json, Model, Overrides, run
+from crossfuse.jobs.cli.options import ConfigFile, Data, Json, Model, Overrides, given, run
 from crossfuse.jobs.cli.summaries import command
 from crossfuse.pipeline.reports.text import figure, table
 
@@ -26,6 +27,7 @@ Restart = Annotated[bool, Option("--restart", help="Forget the runs that have en
 
 
 def compare(
+    context: Context,
     config: ConfigFile,
     overrides: Overrides = None,
     models: Annotated[str, Option(metavar="A,B", help="Default: the config's model.")] = "",
@@ -36,22 +38,13 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Train several models and seeds on one split, and rank them."""
-    run(
-        lambda: crossfuse.compare(
-            config,
-            overrides or (),
-            models=models.replace(",", " ").split(),
-            seeds=seeds,
-            sweep=sweep or (),
-            parallel=parallel,
-            restart=restart,
-        ),
-        lambda result: of_compare(result, config, overrides or ()),
-        as_json,
-    )
+    options = given(context) | {"models": models.replace(",", " ").split()}
+    summary = partial(of_compare, config=config, overrides=overrides or ())
+    run(lambda: crossfuse.compare(**options), summary, as_json)
 
 
 def tune(
+    context: Context,
     config: ConfigFile,
     overrides: Overrides = None,
     output: Annotated[
@@ -65,23 +58,11 @@ def tune(
     as_json: Json = False,
 ) -> None:
     """Search for better settings on the validation rows, and write the best config."""
-    run(
-        lambda: crossfuse.tune(
-            config,
-            overrides or (),
-            output=output,
-            trials=trials,
-            minutes=minutes,
-            sweep=sweep or (),
-            parallel=parallel,
-            restart=restart,
-        ),
-        of_tune,
-        as_json,
-    )
+    run(lambda: crossfuse.tune(**given(context)), of_tune, as_json)
 
 
 def explain(
+    context: Context,
     model: Model,
     data: Data,
     output: Annotated[
@@ -93,11 +74,7 @@ def explain(
     as_json: Json = False,
 ) -> None:
     """Show which fields, pairs and towers a model's scores come from."""
-    run(
-        lambda: crossfuse.explain(model, data, output, row=row, rows=rows, label=label),
-        of_explain,
-        as_json,
-    )
+    run(lambda: crossfuse.explain(**given(context)), of_explain, as_json)
 
 
 def of_compare(result: "CompareResult", config: str, overrides: Sequence[str]) -> str:

@@ -26,9 +26,8 @@ def encrypt_variables(
 ) -> dict[str, str]:
     """Writes the variables into the job's folder, and gives the job's visible environment."""
     key = Fernet.generate_key()
-    (folder / SECRETS_FILE).write_bytes(
-        Fernet(key).encrypt(json.dumps([standard, chosen]).encode())
-    )
+    secrets = json.dumps([standard, chosen]).encode()
+    (folder / SECRETS_FILE).write_bytes(Fernet(key).encrypt(secrets))
     return {KEY_VARIABLE: key.decode()}
 
 

@@ -93,11 +93,8 @@ def _apply(tree: dict[str, Any], override: str) -> None:
     if value is None and parents == ["features"] and last not in section:
         raise InputError(f"{key}: the config has no such feature.{did_you_mean(last, section)}")
     is_kind = parents[:1] == ["features"] and len(parents) == 2 and last == "kind"
-    if (
-        is_kind
-        and section.get("kind") != value
-        and {str(section.get("kind")), str(value)} - {"id", "ids"}
-    ):
+    old_kind = section.get("kind")
+    if is_kind and old_kind != value and {str(old_kind), str(value)} - {"id", "ids"}:
         # But for ids and lists of them, kinds share few keys, so the old kind's go with it.
         section.clear()
     if parents == ["model"] and last in NORM_KEYS and value is not None:

@@ -6,41 +6,34 @@ from datetime import date, datetime
 from typing import Annotated, Literal
 from zoneinfo import available_timezones
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-)
+import pydantic
 
 from crossfuse.pipeline.config.section import Section, one_or_more
 from crossfuse.pipeline.errors import did_you_mean
 
 Check = Literal["schema", "rows", "label_rate", "label_signal", "nulls", "unseen", "drift"]
 Columns = Annotated[list[str], one_or_more]
-Share = Annotated[float, Field(gt=0, le=1)]
-Factor = Annotated[float, Field(gt=1)]
+Share = Annotated[float, pydantic.Field(gt=0, le=1)]
+Factor = Annotated[float, pydantic.Field(gt=1)]
 
 
 class NightlyConfig(Section):
     pattern: str = "date=%Y-%m-%d"
-    marker: str = Field(default="_SUCCESS", pattern=r"^[^/]+$")
+    marker: str = pydantic.Field(default="_SUCCESS", pattern=r"^[^/]+$")
     time_zone: str = "UTC"
-    label_delay_hours: float = Field(default=0, ge=0, le=24 * 366)
-    wait_minutes: NonNegativeFloat = 0
+    label_delay_hours: float = pydantic.Field(default=0, ge=0, le=24 * 366)
+    wait_minutes: pydantic.NonNegativeFloat = 0
     first_day: date | None = None
-    epochs: PositiveInt = 1
-    table_rate_factor: PositiveFloat = 0.25
-    table_l2_factor: NonNegativeFloat = 0.1
-    window_days: int = Field(default=28, ge=1, le=36_600)
-    full_every_days: NonNegativeInt = 28
+    epochs: pydantic.PositiveInt = 1
+    table_rate_factor: pydantic.PositiveFloat = 0.25
+    table_l2_factor: pydantic.NonNegativeFloat = 0.1
+    window_days: int = pydantic.Field(default=28, ge=1, le=36_600)
+    full_every_days: pydantic.NonNegativeInt = 28
     on_rewrite: Literal["retrain", "ignore"] = "retrain"
-    keep_versions: PositiveInt = 30
-    lock_seconds: float = Field(default=120, ge=5)
+    keep_versions: pydantic.PositiveInt = 30
+    lock_seconds: float = pydantic.Field(default=120, ge=5)
 
-    @field_validator("pattern")
+    @pydantic.field_validator("pattern")
     @classmethod
     def _names_one_day(cls, pattern: str) -> str:
         pattern, moment = pattern.strip("/"), datetime(2031, 11, 28)
@@ -54,7 +47,7 @@ class NightlyConfig(Section):
             "has a marker: dt=%Y%m%d, %Y/%m/%d or date=%Y-%m-%d/hour=%H"
         )
 
-    @field_validator("time_zone")
+    @pydantic.field_validator("time_zone")
     @classmethod
     def _known_zone(cls, zone: str) -> str:
         if zone != "UTC" and zone not in (known := available_timezones()):
@@ -71,7 +64,7 @@ class ChecksConfig(Section):
     warn_only: Annotated[list[Check], one_or_more] = []  # noqa: RUF012
     ignore: Columns = []  # noqa: RUF012
 
-    @field_validator("warn_only")
+    @pydantic.field_validator("warn_only")
     @classmethod
     def _can_be_trained_on(cls, checks: list[Check]) -> list[Check]:
         if "schema" in checks:
@@ -80,12 +73,12 @@ class ChecksConfig(Section):
 
 
 class GateConfig(Section):
-    share: float = Field(default=0.2, gt=0, le=0.5)
-    max_rows: PositiveInt = 2_000_000
+    share: float = pydantic.Field(default=0.2, gt=0, le=0.5)
+    max_rows: pydantic.PositiveInt = 2_000_000
     slices: Columns = []  # noqa: RUF012
     group: str | None = None
     require_gain: bool = False
-    min_auc: float | None = Field(default=None, ge=0, le=1)
-    max_logloss: PositiveFloat | None = None
-    max_rmse: PositiveFloat | None = None
-    max_calibration_error: PositiveFloat | None = None
+    min_auc: float | None = pydantic.Field(default=None, ge=0, le=1)
+    max_logloss: pydantic.PositiveFloat | None = None
+    max_rmse: pydantic.PositiveFloat | None = None
+    max_calibration_error: pydantic.PositiveFloat | None = None

@@ -5,19 +5,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PlainSerializer,
-    PositiveFloat,
-    PositiveInt,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+import pydantic
 
 from crossfuse.models.dcn import DCNOptions
 from crossfuse.models.options import DeepOptions, ModelOptions, RowShape, SequenceOptions
@@ -31,13 +19,13 @@ from crossfuse.pipeline.errors import did_you_mean
 from crossfuse.pipeline.metrics.catalog import MONITORS, Task
 from crossfuse.pipeline.storage.locations import absolute, is_remote
 
-Location = Annotated[str, Field(min_length=1), AfterValidator(absolute)]
-Locations = Annotated[list[Location], one_or_more, Field(min_length=1)]
+Location = Annotated[str, pydantic.Field(min_length=1), pydantic.AfterValidator(absolute)]
+Locations = Annotated[list[Location], one_or_more, pydantic.Field(min_length=1)]
 # `auto` is held as None, so that a switch is true only if the user has switched it on.
 Switch = Annotated[
     bool | None,
-    BeforeValidator(lambda value: None if value == "auto" else value),
-    PlainSerializer(lambda value: "auto" if value is None else value),
+    pydantic.BeforeValidator(lambda value: None if value == "auto" else value),
+    pydantic.PlainSerializer(lambda value: "auto" if value is None else value),
 ]
 
 
@@ -49,7 +37,7 @@ class OtherLabel(Section):
     task: Task | None = None
     positive: str | None = None
 
-    @model_validator(mode="before")
+    @pydantic.model_validator(mode="before")
     @classmethod
     def _expand(cls, value: Any) -> Any:
         return {"label": value} if isinstance(value, str) else value
@@ -68,11 +56,11 @@ class DataConfig(Section):
     positive: str | None = None
     weight: str | None = None
     time: str | None = None
-    valid_share: float = Field(0.1, gt=0, lt=1)
-    keep_negatives: float = Field(1.0, gt=0, le=1)
-    fit_rows: PositiveInt = 20_000_000
-    shuffle_rows: NonNegativeInt = 524_288
-    lanes: int = Field(16, ge=1, le=4096)
+    valid_share: float = pydantic.Field(0.1, gt=0, lt=1)
+    keep_negatives: float = pydantic.Field(1.0, gt=0, le=1)
+    fit_rows: pydantic.PositiveInt = 20_000_000
+    shuffle_rows: pydantic.NonNegativeInt = 524_288
+    lanes: int = pydantic.Field(16, ge=1, le=4096)
 
     @property
     def labels(self) -> list[str]:
@@ -82,7 +70,7 @@ class DataConfig(Section):
         idle = dict.fromkeys(["valid_share", "time"] if self.valid else [], "with data.valid")
         return idle | ({"positive": "in a regression"} if self.task == "regression" else {})
 
-    @model_validator(mode="before")
+    @pydantic.model_validator(mode="before")
     @classmethod
     def _label_may_be_a_list(cls, keys: Any) -> Any:
         if isinstance(keys, dict) and isinstance(labels := keys.get("label"), list) and labels:
@@ -91,21 +79,21 @@ class DataConfig(Section):
 
 
 class TrainConfig(Section):
-    epochs: PositiveInt | None = None
-    max_epochs: PositiveInt = 30
-    patience: PositiveInt = 3
+    epochs: pydantic.PositiveInt | None = None
+    max_epochs: pydantic.PositiveInt = 30
+    patience: pydantic.PositiveInt = 3
     monitor: Literal[*chain(*MONITORS.values())] | None = None  # type: ignore[valid-type]
-    batch_size: PositiveInt | None = None
-    seed: int = Field(default=0, ge=0, lt=1 << 32)
+    batch_size: pydantic.PositiveInt | None = None
+    seed: int = pydantic.Field(default=0, ge=0, lt=1 << 32)
     optimizer: Literal["adam", "adagrad"] = "adam"
-    learning_rate: PositiveFloat = 0.001
+    learning_rate: pydantic.PositiveFloat = 0.001
     table_optimizer: Literal["adagrad", "rowwise_adagrad", "adam"] = "adagrad"
-    table_learning_rate: PositiveFloat = 0.02
-    table_l2: NonNegativeFloat = 0.1
-    table_l2_rows: PositiveInt | None = None
-    clip_norm: NonNegativeFloat = 100.0
+    table_learning_rate: pydantic.PositiveFloat = 0.02
+    table_l2: pydantic.NonNegativeFloat = 0.1
+    table_l2_rows: pydantic.PositiveInt | None = None
+    clip_norm: pydantic.NonNegativeFloat = 100.0
     schedule: Literal["plateau", "cosine", "constant"] = "plateau"
-    warmup_steps: NonNegativeInt = 0
+    warmup_steps: pydantic.NonNegativeInt = 0
     precision: Literal["auto", "float32", "tf32", "bfloat16"] = "auto"
 
     def idle_keys(self) -> dict[str, str]:
@@ -113,15 +101,15 @@ class TrainConfig(Section):
 
 
 class ClusterConfig(Section):
-    workers: PositiveInt | None = None
+    workers: pydantic.PositiveInt | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     sharding: Sharding = "auto"
-    min_workers: PositiveInt = 1
-    wait_seconds: NonNegativeFloat = 120
-    stuck_seconds: PositiveFloat = 600
-    max_restarts: NonNegativeInt = 5
+    min_workers: pydantic.PositiveInt = 1
+    wait_seconds: pydantic.NonNegativeFloat = 120
+    stuck_seconds: pydantic.PositiveFloat = 600
+    max_restarts: pydantic.NonNegativeInt = 5
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _least_is_no_more_than_wanted(self) -> Self:
         if self.workers and self.min_workers > self.workers:
             raise ValueError("min_workers must not be above workers")
@@ -138,7 +126,7 @@ class SpeedConfig(Section):
     fused_cin: Switch = None
     profile: bool = False
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _can_work(self) -> Self:
         if self.cache and is_remote(self.cache):
             raise ValueError("cache must be a folder on each worker's own disk")
@@ -147,14 +135,14 @@ class SpeedConfig(Section):
 
 class CheckpointConfig(Section):
     path: Location | None = None
-    every_steps: PositiveInt | None = None
-    every_minutes: PositiveFloat = 15
-    keep: PositiveInt = 2
+    every_steps: pydantic.PositiveInt | None = None
+    every_minutes: pydantic.PositiveFloat = 15
+    keep: pydantic.PositiveInt = 2
     background: bool | None = None
 
 
 class TrackingConfig(Section):
-    wait_seconds: NonNegativeFloat = 120
+    wait_seconds: pydantic.NonNegativeFloat = 120
 
 
 class Config(Section):
@@ -163,7 +151,7 @@ class Config(Section):
     data: DataConfig
     features: dict[str, FeatureConfig] | None = None
     model: ModelConfig = DCNOptions()
-    train: TrainConfig = Field(default={}, validate_default=True)
+    train: TrainConfig = pydantic.Field(default={}, validate_default=True)
     cluster: ClusterConfig = ClusterConfig()
     speed: SpeedConfig = SpeedConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -189,9 +177,8 @@ class Config(Section):
             usual, features = FeatureConfig.model_fields["ngrams"].default, self.features or {}
             ignored += [f"features.{c}.ngrams" for c in features if features[c].ngrams != usual]
         if not self.model.lookup_width(1, RowShape(1, 0)):
-            keys = self.train.model_dump(
-                include={"table_l2", "table_l2_rows"}, exclude_defaults=True
-            )
+            changed = self.train.model_dump(exclude_defaults=True)
+            keys = [key for key in ("table_l2", "table_l2_rows") if key in changed]
             ignored += [f"train.{key}" for key in keys]
         for key in ignored:
             log.warning(f"{key} has no effect with model.type {self.model.type}.")
@@ -208,14 +195,14 @@ class Config(Section):
             return self
         return self.model_copy(update={"model": replace(model, batch_norm=True)})
 
-    @field_validator("version")
+    @pydantic.field_validator("version")
     @classmethod
     def _known_version(cls, version: int) -> int:
         if version != 1:
             raise ValueError(f"this release reads format 1, not {version}; upgrade crossfuse")
         return version
 
-    @field_validator("name")
+    @pydantic.field_validator("name")
     @classmethod
     def _fits_a_model_uri(cls, name: str) -> str:
         if not (0 < len(name) <= 200 and name[0].isalnum()) or any(
@@ -224,15 +211,15 @@ class Config(Section):
             raise ValueError("use up to 200 letters, digits, '.', '_' and '-', not a symbol first")
         return name
 
-    @field_validator("train", mode="before")
+    @pydantic.field_validator("train", mode="before")
     @classmethod
-    def _model_sets_defaults(cls, keys: Any, known: ValidationInfo) -> Any:
+    def _model_sets_defaults(cls, keys: Any, known: pydantic.ValidationInfo) -> Any:
         if not isinstance(keys, dict) or "model" not in known.data:
             return keys
         defaults = known.data["model"].training_defaults()
         return keys | {key: value for key, value in defaults.items() if keys.get(key) is None}
 
-    @field_validator("features", mode="before")
+    @pydantic.field_validator("features", mode="before")
     @classmethod
     def _drop_switched_off(cls, features: Any) -> Any:
         if not isinstance(features, dict):
@@ -242,7 +229,7 @@ class Config(Section):
             raise ValueError("list at least one column")
         return kept
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _label_is_no_input(self) -> Self:
         labels = self.data.labels
         for label in labels:
@@ -256,14 +243,11 @@ class Config(Section):
                 raise ValueError(f"the label {label!r} is listed twice")
         return self
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _shared_tables_exist(self) -> Self:
         features = self.features or {}
-        owners = [
-            c
-            for c, f in features.items()
-            if f.kind in ("id", "ids") and not (f.table or f.separator)
-        ]
+        ids = {c: f for c, f in features.items() if f.kind in ("id", "ids")}
+        owners = [c for c, f in ids.items() if not (f.table or f.separator)]
         for column, feature in features.items():
             if feature.table is not None and feature.table not in owners:
                 raise ValueError(
@@ -272,7 +256,7 @@ class Config(Section):
                 )
         return self
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _sharding_can_work(self) -> Self:
         for key, sharding in self.chosen_shardings().items():
             if sharding == "column_wise" and self.train.table_optimizer == "rowwise_adagrad":
@@ -285,7 +269,7 @@ class Config(Section):
                 raise ValueError(f"features.{column}.gpu_cache needs a table that is not copied")
         return self
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _speed_suits_the_model(self) -> Self:
         has_cin = len(self.model.effective_keys().get("cin_layers", ())) >= 2
         for key in ("triton", "fused_cin"):

@@ -55,9 +55,8 @@ class Number(Reading):
             pattern = rf"-?({digits}([eE]([-+]\d{{1,3}}|\d\d?))?|(?i:inf|infinity))"
         texts = _matching(texts, pattern)
         if pc.any(pc.match_substring_regex(texts, f"[{groups},]")).as_py():
-            texts = pc.replace_substring(
-                pc.replace_substring_regex(texts, f"[{groups}]", ""), ",", "."
-            )
+            ungrouped = pc.replace_substring_regex(texts, f"[{groups}]", "")
+            texts = pc.replace_substring(ungrouped, ",", ".")
         if pa.types.is_floating(self.dtype):
             is_too_long = pc.match_substring_regex(texts, r"^-?\d{16,}$")
             return pc.if_else(is_too_long, None, texts).cast(self.dtype)

@@ -61,12 +61,7 @@ class Source:
 
 def database() -> duckdb.DuckDBPyConnection:
     """A DuckDB connection that downloads no extension. More threads would gain little."""
-    connection = duckdb.connect(
-        config={
-            "autoinstall_known_extensions": False,
-            "autoload_known_extensions": False,
-            "threads": 1,
-        }
-    )
+    offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    connection = duckdb.connect(config={**offline, "threads": 1})
     connection.execute("set TimeZone = 'UTC'; set enable_progress_bar = false")
     return connection

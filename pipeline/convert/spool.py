@@ -59,9 +59,8 @@ class Spool:
             with closing(self._text_rows(source)) as chunks:
                 for rows in chunks:
                     for name, value in hive_partitions(source.path, rows.column_names).items():
-                        rows = rows.append_column(
-                            name, pa.repeat(pa.scalar(value, "string"), len(rows))
-                        )
+                        values = pa.repeat(pa.scalar(value, "string"), len(rows))
+                        rows = rows.append_column(name, values)
                     self._keep(rows)
                     yield source.position
         except InputError as error:
@@ -78,18 +77,14 @@ class Spool:
             log.warning(f"Only some files have {', '.join(some)}. In the others they are null.")
         self._drop_empty_columns()
         self._refuse_idle_options()
-        proven = set().union(
-            *(c.conventions for c in self.columns.values() if len(c.conventions) == 1)
-        )
+        found = [column.conventions for column in self.columns.values()]
+        proven = set().union(*(marks for marks in found if len(marks) == 1))
         for column in self.columns.values():
             # Only a writer of semicolons is likely to mean a thousand by 1.000.
             is_point = ";" not in self._delimiters and "." in (column.disputed or "")
             column.settle({"."} if is_point and "," in column.conventions else proven)
-            if (
-                column.conventions == {","}
-                and ";" not in self._delimiters
-                and not self._text_format.decimal
-            ):
+            is_hinted = ";" in self._delimiters or self._text_format.decimal
+            if column.conventions == {","} and not is_hinted:
                 raise InputError(
                     f"{column.name!r} holds numbers with a decimal comma, or lists of two. Add "
                     f"--decimal , for numbers, or --text {column.name} for lists."

@@ -24,9 +24,8 @@ def write_int8_tables(predictor: Predictor, folder: Path) -> None:
             scales = np.abs(relative).max(1, keepdims=True) / TOP_CODE
             scales = scales.clip(min=np.finfo(np.float16).tiny).astype(np.float16)
             codes = np.rint(relative / scales).clip(-TOP_CODE, TOP_CODE).astype(np.int8)
-            states = {WEIGHTS: codes, ROW_SCALES: scales} | (
-                {} if first else {COLUMN_SCALES: columns}
-            )
+            states = {WEIGHTS: codes, ROW_SCALES: scales}
+            states |= {} if first else {COLUMN_SCALES: columns}
             arrays = {Block(state, place, first, 0).key: each for state, each in states.items()}
             name = f"{TABLE_FILES}int8-{place:05}-{first:010}.safetensors"
             (folder / name).write_bytes(safetensors.numpy.save(arrays))

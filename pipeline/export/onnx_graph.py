@@ -128,16 +128,12 @@ def _made_up(predictor: Predictor, rows: int, longest: int) -> pa.RecordBatch:
     """Random encoded rows. Their lists differ in length, so that the graph assumes no length."""
     random, columns = np.random.default_rng(0), []
     for place, encoder in enumerate(predictor.encoders.lookups):
-        lengths = (
-            np.linspace(1, longest + place if longest > 1 else 1, rows).astype(int)
-            if encoder.kind == "ids"
-            else np.ones(rows, int)
-        )
+        is_list = encoder.kind == "ids"
+        most = longest + place if is_list and longest > 1 else 1
+        lengths = np.linspace(1, most, rows).astype(int)
         ids = pa.array(random.integers(encoder.table_rows, size=lengths.sum(), dtype=np.int32))
         offsets = np.append(0, lengths.cumsum())
-        columns.append(
-            pa.LargeListArray.from_arrays(offsets, ids) if encoder.kind == "ids" else ids
-        )
+        columns.append(pa.LargeListArray.from_arrays(offsets, ids) if is_list else ids)
     for _ in predictor.encoders.scaled:
         numbers = np.where(random.random(rows) < 0.2, np.nan, random.normal(size=rows))
         columns.append(pa.array(numbers.astype(np.float32)))
@@ -150,11 +146,7 @@ def _verify(path: Path, expected: list[tuple[Arrays, Arrays]]) -> None:
     onnxruntime.disable_telemetry_events()
     try:
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-        runs = [
-            (name, session.run([name], inputs)[0], answers)
-            for inputs, answers in expected
-            for name in answers
-        ]
+        runs = [(n, session.run([n], inputs)[0], ours) for inputs, ours in expected for n in ours]
     # Its errors have no base class of their own.
     except Exception as error:
         raise RunError(f"ONNX Runtime can't run these towers ({error}). Add --no-onnx.") from error

@@ -93,12 +93,13 @@ class Candidate:
         earlier = self.champion.lineage.cut if self.champion else None
         if earlier is None or earlier.day != self.gate_day:
             return split_day(self.gate_day, self.statuses.open(self.gate_day), self.config)
-        return (
-            earlier if self.parent else replace(earlier, trains_valid=self.config.train.epochs == 1)
-        )
+        has_one_epoch = self.config.train.epochs == 1
+        return earlier if self.parent else replace(earlier, trains_valid=has_one_epoch)
 
     def data(self) -> CheckedData:
-        ranges = {day: self.day_split.trained if day == self.gate_day else None for day in self.days}
+        ranges = {
+            day: self.day_split.trained if day == self.gate_day else None for day in self.days
+        }
         ranges |= {self._leftover.day: self._leftover.untrained} if self._leftover else {}
         train, newest = self._choose(ranges), self._choose({self.gate_day: self.day_split.valid})
         splits = {

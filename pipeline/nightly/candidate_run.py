@@ -84,9 +84,8 @@ class CandidateRunner:
             check_local_machine(config)
             workers = config.cluster.workers or config.cluster.min_workers
             self.session.enter_context(ray_session(workers, config.model.type))
-        train_and_register(
-            stored, data if is_untrained else None, config.tracking.wait_seconds, is_new
-        )
+        patience = config.tracking.wait_seconds
+        train_and_register(stored, data if is_untrained else None, patience, is_new)
         return stored
 
     def _decide(
@@ -103,9 +102,8 @@ class CandidateRunner:
         auc = verdict.overall.metrics.get("auc")
         lineage = replace(candidate.lineage(stored, start), auc=auc.candidate if auc else None)
         client = self.registry.client
-        write_lineage(
-            client, self.verdicts.nights.open(candidate.key, str(candidate.night)), lineage
-        )
+        run = self.verdicts.nights.open(candidate.key, str(candidate.night))
+        write_lineage(client, run, lineage)
         night = self.verdicts.judged(candidate, version, verdict, scored)
         if not verdict.passed:
             return night

@@ -50,9 +50,8 @@ def catch_up(request: Request, registry: Registry) -> list[Night]:
     state = request.state
     try:
         with locked(state, request.config.nightly.lock_seconds) as confirm, ExitStack() as session:
-            runner = CandidateRunner(
-                registry, VerdictLog(registry), state / "runs", session, confirm
-            )
+            verdicts = VerdictLog(registry)
+            runner = CandidateRunner(registry, verdicts, state / "runs", session, confirm)
             return list(_CatchUp(request, runner).nights())
     except LockHeldError:
         return [Night(str(request.last), "waiting", f"Another run holds the lock in {state}.")]
@@ -92,12 +91,8 @@ class _CatchUp:
         newest = max((day for day in self._ready if day <= last), default=last)
         first = self._request.since or max(learnt, default=newest)
         settled = {n.date: n.status != "promoted" for n in self._verdicts.nights.recent()}
-        return [
-            day
-            for day in self._ready
-            if first <= day < last
-            and not (day in learnt or settled.get(str(day)) or self._is_overruled(day))
-        ]
+        days = [day for day in self._ready if first <= day < last and day not in learnt]
+        return [day for day in days if not (settled.get(str(day)) or self._is_overruled(day))]
 
     def _night(self, night: dt.date) -> list[Night]:
         request, config = self._request, self._request.config

@@ -165,9 +165,8 @@ class _Feature:
             return
         *earlier, last = self._usual
         # Without two days to compare, the share of ids seen once is how many should be new.
-        usual = (
-            _unseen(last, earlier) if earlier else float((last.counts == 1).sum() / last.present)
-        )
+        seen_once = int((last.counts == 1).sum())
+        usual = _unseen(last, earlier) if earlier else seen_once / last.present
         counts = self._now.present, last.present
         if _shares_differ(unseen * counts[0], counts[0], usual * counts[1], counts[1]):
             text = f"{unseen:.0%} of the ids in {self._column!r} are new, against {usual:.0%}."

@@ -138,9 +138,8 @@ class DayStatuses:
     def _check_signal(self, day: date, champion: Champion) -> list[Finding]:
         model, labels, logits = champion.predictor, [], []
         dataset = self.open(day).with_nulls_for(model.encoders.roles)
-        for file, raw in sample_rows(
-            dataset, [self.target.label, *model.encoders.roles], SAMPLE_ROWS
-        ):
+        columns = [self.target.label, *model.encoders.roles]
+        for file, raw in sample_rows(dataset, columns, SAMPLE_ROWS):
             with file.named_in_errors():
                 labels.append(self.target.labels(raw))
                 logits.append(model.logits(readable_by(model, raw)))
@@ -148,9 +147,8 @@ class DayStatuses:
         rows = labelled_rows(self.target.is_regression, np.concatenate(labels), weights)
         if rows.rarer_class < FEW_ROWS:
             return []
-        return check_signal(
-            rows.auc(np.concatenate(logits)), champion.lineage.auc, self.target.label
-        )
+        auc = rows.auc(np.concatenate(logits))
+        return check_signal(auc, champion.lineage.auc, self.target.label)
 
     def _recent(self, day: date) -> list[Summary]:
         """The good days just before it or, without any, just after."""

@@ -111,9 +111,8 @@ class Calendar:
     def _hours_of(self, day: date) -> set[int]:
         """The day's local hours. A day on which the clocks go forward lacks one."""
         start, end = self._midnight(day), self._midnight(day + DAY)
-        return {
-            (start + HOUR * n).astimezone(self._zone).hour for n in range((end - start) // HOUR)
-        }
+        hours = range((end - start) // HOUR)
+        return {(start + HOUR * n).astimezone(self._zone).hour for n in hours}
 
     def _is_early(self, day: date, now: datetime) -> str | None:
         ready_at = self._midnight(day + DAY) + self._delay

@@ -127,12 +127,9 @@ def _compare(
         metrics[name] = Comparison(own.interval(confidence))
         if champion is not None:
             other = measure(champion)
-            metrics[name] = Comparison(
-                own.interval(confidence),
-                other.value,
-                (own - other).interval(confidence),
-                _is_harm(name, own, other, confidence),
-            )
+            difference = (own - other).interval(confidence)
+            is_harm = _is_harm(name, own, other, confidence)
+            metrics[name] = Comparison(own.interval(confidence), other.value, difference, is_harm)
     return Findings(len(rows.labels), rows.positives, metrics)
 
 

@@ -86,8 +86,5 @@ def read_lineage(client: Client, run: Run, calendar: Calendar) -> Lineage:
     today = calendar.today(datetime.fromtimestamp(run.info.start_time / 1000, UTC))
     days = sorted(day for day in map(calendar.date_of, folders) if day and day < today)
     auc = run.data.metrics.get("valid_auc")
-    return Lineage(
-        dict.fromkeys(days),
-        last_full=days[-1] if days else None,
-        auc=Interval(auc, auc, auc) if auc else None,
-    )
+    last, interval = days[-1] if days else None, Interval(auc, auc, auc) if auc else None
+    return Lineage(dict.fromkeys(days), last_full=last, auc=interval)

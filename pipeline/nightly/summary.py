@@ -81,11 +81,8 @@ def summarise(
     # With the labels, since correcting some can leave a footer as it was.
     fingerprint = f"{dataset.fingerprint}{split.labels_crc32:08x}"
     counts, columns = (split.rows, split.positives), frozenset(dataset.columns)
-    others = {
-        other.label: count_split(dataset, other).positives
-        for other in target.others
-        if not other.is_regression
-    }
+    classes = [other for other in target.others if not other.is_regression]
+    others = {other.label: count_split(dataset, other).positives for other in classes}
     return Summary(day, target.label, fingerprint, *counts, columns, values, dataset.files, others)
 
 

@@ -77,9 +77,8 @@ class VerdictLog:
     def _record(self, key: str, report: Report) -> Night:
         run = self.nights.open(key, report.night.date)
         night = replace(report.night, run_id=run.run_id, report=f"{run.artifact_uri}/{REPORT_FILE}")
-        earlier = [
-            n for n in self.nights.recent() if n.run_id != run.run_id and n.date <= night.date
-        ]
+        others = [n for n in self.nights.recent() if n.run_id != run.run_id]
+        earlier = [n for n in others if n.date <= night.date]
         artifacts.put(self._registry.client, run, REPORT_FILE, report.html(earlier).encode())
         self.nights.record(night)
         return night

@@ -56,11 +56,8 @@ class TrainingDisplay:
                 self._show_progress(event)
             case events.EpochEnded():
                 names = {"logloss": "loss", "auc": "AUC", "rmse": "RMSE", "mae": "MAE"}
-                valid = [
-                    f"valid {n} {figure(event.valid[k])}"
-                    for k, n in names.items()
-                    if k in event.valid
-                ]
+                shown = [key for key in names if key in event.valid]
+                valid = [f"valid {names[key]} {figure(event.valid[key])}" for key in shown]
                 figures = ", ".join([f"train loss {event.train_loss:.4f}", *valid])
                 log.info(f"epoch {event.epoch}: {figures}" + (" (best)" if event.is_best else ""))
             case events.Traced():

@@ -1,7 +1,7 @@
 """Scores a data set a slice of rows at a time, for `predict` and `evaluate`."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,8 +16,7 @@ from crossfuse.pipeline.serve.unseen import UnseenIds
 SLICE_ROWS = 8 * CHUNK_ROWS
 
 
-@dataclass(frozen=True)
-class RowSlice:
+class RowSlice(NamedTuple):
     """Some rows of a row group."""
 
     file: DataFile
@@ -91,21 +90,14 @@ class SliceScorer:
             raise InputError(f"a kept column doesn't fit other files' type ({error}).") from None
 
     def _read(self, row_slice: RowSlice) -> Iterator[pa.RecordBatch]:
-        if (
-            self._group != (row_slice.file.path, row_slice.group)
-            or self._position > row_slice.start
-        ):
-            self._group, self._position, self._rest = (row_slice.file.path, row_slice.group), 0, []
-            self._chunks = row_slice.file.read(
-                row_slice.group, [*self._predictor.encoders.roles, *self._keep]
-            )
-        while self._position < row_slice.stop:
+        file, group, start, stop = row_slice
+        if self._group != (file.path, group) or self._position > start:
+            self._group, self._position, self._rest = (file.path, group), 0, []
+            self._chunks = file.read(group, [*self._predictor.encoders.roles, *self._keep])
+        while self._position < stop:
             chunk, first = self._rest.pop() if self._rest else next(self._chunks), self._position
-            if first + len(chunk) > row_slice.stop:
-                chunk, self._rest = (
-                    chunk[: row_slice.stop - first],
-                    [chunk[row_slice.stop - first :]],
-                )
+            if first + len(chunk) > stop:
+                chunk, self._rest = chunk[: stop - first], [chunk[stop - first :]]
             self._position += len(chunk)
-            if self._position > row_slice.start:
-                yield chunk[max(row_slice.start - first, 0) :]
+            if self._position > start:
+                yield chunk[max(start - first, 0) :]

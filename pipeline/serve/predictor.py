@@ -55,9 +55,8 @@ class Predictor:
             spec.widths[: len(spans)], self.network.linear_columns, spans, torch.device("cpu")
         )
         for encoder, stored in zip(self.encoders.tables, self.tables, strict=True):
-            if not stored.is_whole(
-                encoder.table_rows, widths[self.encoders.lookups.index(encoder)]
-            ):
+            width = widths[self.encoders.lookups.index(encoder)]
+            if not stored.is_whole(encoder.table_rows, width):
                 raise InputError(
                     f"{path} lacks rows of the table for {encoder.column!r}. Copy it again, "
                     "with every tables-*.safetensors file."
@@ -67,9 +66,8 @@ class Predictor:
         """[rows, labels]: logits, or numeric predictions. It adds to the counts of `unseen`."""
         chunks: Iterable[Columns] = [raw]
         if derived := self.encoders.derived:
-            chunks = small_chunks(
-                pa.record_batch({c: raw[c] for c in self.encoders.roles}), derived
-            )
+            rows = pa.record_batch({c: raw[c] for c in self.encoders.roles})
+            chunks = small_chunks(rows, derived)
         outputs = [np.empty((0, len(self.target.each)), np.float32)]
         for encoded in map(self.encoders.encode, chunks):
             if unseen is not None:
@@ -100,9 +98,8 @@ class Predictor:
         bags = found[: shape.bags]
         for field, rows in enumerate(bags):
             if len(rows) > len(encoded):
-                bags[field] = network.summed_rows(
-                    torch.from_numpy(rows), batch.lengths[field]
-                ).numpy()
+                sums = network.summed_rows(torch.from_numpy(rows), batch.lengths[field])
+                bags[field] = sums.numpy()
         pooled, padded = torch.from_numpy(np.concatenate(bags, 1)) if bags else None, None
         if tokens := [found[field][:, : widths[field]] for field in range(shape.bags, len(found))]:
             values, counts = torch.from_numpy(np.concatenate(tokens)), batch.lengths[shape.bags :]

@@ -43,9 +43,8 @@ class StoredTable:
         values = self.codes.rows(ids)
         if not self.is_int8:
             return values
-        return (
-            values * self.row_scales.rows(ids).astype(np.float32) * self.column_scales.rows(_FIRST)
-        )
+        scales = self.row_scales.rows(ids).astype(np.float32)
+        return values * scales * self.column_scales.rows(_FIRST)
 
 
 _FIRST = np.zeros(1, int)

@@ -130,9 +130,8 @@ class _Driver(Searcher, tune.Callback):
         self.error: Exception | None = None
 
     def suggest(self, trial_id: str) -> Any:
-        if not self._waiting or (
-            time.monotonic() > self._deadline and not self._waiting[-1].runs_to_end
-        ):
+        is_late = time.monotonic() > self._deadline
+        if not self._waiting or (is_late and not self._waiting[-1].runs_to_end):
             return Searcher.FINISHED
         trial = self._waiting.pop()
         with self._keeping_errors():

@@ -40,9 +40,8 @@ class TrialRun:
             case Outcome():
                 sizes = self._parameters, event.rows_per_second
                 self._close("FINISHED")
-                self._end(
-                    TrialResult("finished", self._run.info.run_id, None, event.metrics, *sizes)
-                )
+                run_id = self._run.info.run_id
+                self._end(TrialResult("finished", run_id, None, event.metrics, *sizes))
 
     def stop(self) -> None:
         self._close("KILLED")

@@ -53,9 +53,8 @@ def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     first_core = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
-    return " ".join(
-        line for line in first_core if line.startswith(("model name", "flags", "Features"))
-    )
+    keys = "model name", "flags", "Features"
+    return " ".join(line for line in first_core if line.startswith(keys))
 
 
 def share_cores(cores: int, device: torch.device) -> tuple[int, int]:

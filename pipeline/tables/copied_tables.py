@@ -42,9 +42,8 @@ class CopiedTables:
         squares = gradient.square()
         if self._optimizer == "adam":
             direction = self._state["exp_avg"].lerp_(gradient, 1 - BETAS[0])
-            scale = self._state["exp_avg_sq"].lerp_(squares, 1 - BETAS[1]) / (
-                1 - BETAS[1] ** number
-            )
+            mean_squares = self._state["exp_avg_sq"].lerp_(squares, 1 - BETAS[1])
+            scale = mean_squares / (1 - BETAS[1] ** number)
             rate /= 1 - BETAS[0] ** number
         elif self._optimizer == "adagrad":
             scale = self._state["sum"].add_(squares)

@@ -59,9 +59,8 @@ class TablePenalty:
         if len(moved.counts) == self._bags:
             return self._shares.new_empty(moved.batch.rows, 0, 0, 1)
         shares = self._of_each_id(moved.batch)[1][sum(moved.counts[: self._bags]) :, None]
-        return padded_tokens(shares, moved.batch.lengths[self._bags :], moved.longest)[
-            : moved.batch.rows
-        ]
+        padded = padded_tokens(shares, moved.batch.lengths[self._bags :], moved.longest)
+        return padded[: moved.batch.rows]
 
     def _of_each_id(self, batch: Batch) -> tuple[Tensor, Tensor]:
         bags = torch.repeat_interleave(batch.lengths.flatten().long(), output_size=len(batch.ids))

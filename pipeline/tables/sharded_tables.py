@@ -88,9 +88,8 @@ class ShardedTables:
         # Fused Adam would move the rows that padding looks up, though their gradient is zero.
         is_fused_adam = self._config.table_optimizer == "adam" and device.type == "cuda"
         if is_fixed and not is_fused_adam:
-            return ExchangedLookups(
-                sharded, list(self._copied), tables, linear, collectives, device
-            )
+            copied = list(self._copied)
+            return ExchangedLookups(sharded, copied, tables, linear, collectives, device)
         return JaggedLookups(self._collections, tables, linear, collectives)
 
     def begin_step(self, rate: float, step: int) -> None:

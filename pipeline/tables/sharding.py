@@ -7,14 +7,9 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
+import torchrec
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import nn
-from torchrec import (
-    EmbeddingBagCollection,
-    EmbeddingBagConfig,
-    EmbeddingCollection,
-    EmbeddingConfig,
-)
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embedding_types import BaseEmbeddingSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
@@ -98,8 +93,10 @@ def unsharded_tables(tables: Sequence[Table]) -> nn.ModuleDict:
     """TorchRec's modules on the meta device. Tables are named by index, not by column."""
     collections = nn.ModuleDict()
     for name in sorted({table.collection for table in tables}):
-        config = EmbeddingBagConfig if name == "bags" else EmbeddingConfig
-        collection = EmbeddingBagCollection if name == "bags" else EmbeddingCollection
+        config = torchrec.EmbeddingBagConfig if name == "bags" else torchrec.EmbeddingConfig
+        collection = (
+            torchrec.EmbeddingBagCollection if name == "bags" else torchrec.EmbeddingCollection
+        )
         configs = [
             config(
                 name=f"t{place}",

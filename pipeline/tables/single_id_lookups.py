@@ -18,16 +18,9 @@ from torch.nn import functional as F
 from crossfuse.models.network import ColumnSpan
 from crossfuse.pipeline.data.loader.batch import Batch
 from crossfuse.pipeline.system.hardware import gathered
+from crossfuse.pipeline.tables import lookups
 from crossfuse.pipeline.tables.collectives import Collectives
 from crossfuse.pipeline.tables.description import Table
-from crossfuse.pipeline.tables.lookups import (
-    DeviceBatch,
-    LookedUp,
-    input_builder,
-    side_by_side,
-    tables_by_field,
-    without_padding,
-)
 
 
 class _Slot(NamedTuple):
@@ -74,20 +67,24 @@ class LocalLookups:
     ) -> None:
         self._kernels = _Kernels(kernels, device)
         spans = [slot.span for slot in self._kernels.slots]
-        self._inputs = input_builder(tables, linear, spans, device)
+        self._inputs = lookups.input_builder(tables, linear, spans, device)
         self._one = torch.ones((), dtype=torch.int32, device=device)
 
-    def start(self, batch: Batch, to_device: Callable[[Tensor], Tensor]) -> DeviceBatch:
+    def start(self, batch: Batch, to_device: Callable[[Tensor], Tensor]) -> lookups.DeviceBatch:
         batch, ids = _on_device(batch, self._one, to_device)
-        return DeviceBatch(batch, [batch.rows] * len(ids), 1, [ids[self._kernels.fields].long()])
+        return lookups.DeviceBatch(
+            batch, [batch.rows] * len(ids), 1, [ids[self._kernels.fields].long()]
+        )
 
-    def wait(self, moved: DeviceBatch) -> DeviceBatch:
+    def wait(self, moved: lookups.DeviceBatch) -> lookups.DeviceBatch:
         return moved
 
-    def finish(self, moved: DeviceBatch) -> LookedUp:
-        pooled = side_by_side(self._kernels.look_up(*moved.routed))
+    def finish(self, moved: lookups.DeviceBatch) -> lookups.LookedUp:
+        pooled = lookups.side_by_side(self._kernels.look_up(*moved.routed))
         inputs = self._inputs(pooled, moved.batch.bag_sizes, moved.batch.numbers)
-        return LookedUp(inputs, lambda gradient, _: inputs.sums.backward(gradient), lambda: None)
+        return lookups.LookedUp(
+            inputs, lambda gradient, _: inputs.sums.backward(gradient), lambda: None
+        )
 
 
 class ExchangedLookups:
@@ -110,7 +107,7 @@ class ExchangedLookups:
     ) -> None:
         self._sharded, self._copied = _Kernels(sharded, device), _Kernels(copied, device)
         self._collectives, self._workers = collectives, collectives.workers
-        own, by_field = self._sharded.slots, tables_by_field(tables)
+        own, by_field = self._sharded.slots, lookups.tables_by_field(tables)
         everyone = gathered(own)
         slots = [slot for slots in everyone for slot in slots]
         self._fields = _indices([slot.span.field for slot in slots], device)
@@ -128,10 +125,10 @@ class ExchangedLookups:
         spans = [slot.span for slot in slots + self._copied.slots]
         targets = [starts[r.field] + r.first_column + n for r in spans for n in range(r.width)]
         self._targets = _indices(targets, device)
-        self._inputs = input_builder(tables, linear, whole, device)
+        self._inputs = lookups.input_builder(tables, linear, whole, device)
         self._one = torch.ones((), dtype=torch.int32, device=device)
 
-    def start(self, batch: Batch, to_device: Callable[[Tensor], Tensor]) -> DeviceBatch:
+    def start(self, batch: Batch, to_device: Callable[[Tensor], Tensor]) -> lookups.DeviceBatch:
         batch, ids = _on_device(batch, self._one, to_device)
         padded = batch.lengths.shape[1]
         # The padding looks up row 0, and gives it a gradient of zero.
@@ -142,9 +139,9 @@ class ExchangedLookups:
             counts = [each] * self._workers, self._counts
             work = dist.all_to_all_single(arriving, ids[self._fields], *counts, async_op=True)
         copied = ids[self._copied.fields].long()
-        return DeviceBatch(batch, [batch.rows] * len(ids), 1, [copied, arriving, work])
+        return lookups.DeviceBatch(batch, [batch.rows] * len(ids), 1, [copied, arriving, work])
 
-    def wait(self, moved: DeviceBatch) -> DeviceBatch:
+    def wait(self, moved: lookups.DeviceBatch) -> lookups.DeviceBatch:
         copied, arrived, work = moved.routed
         if work is not None:
             work.wait()
@@ -155,14 +152,14 @@ class ExchangedLookups:
         is_own = (ids >= 0) & (ids < self._rows)
         return replace(moved, routed=[copied, ids * is_own, is_own])
 
-    def finish(self, moved: DeviceBatch) -> LookedUp:
+    def finish(self, moved: lookups.DeviceBatch) -> lookups.LookedUp:
         copied_ids, ids, *is_own = moved.routed
         workers, width, padded = self._workers, self._sharded.width, copied_ids.shape[1]
         owned, copied = self._sharded.look_up(ids), self._copied.look_up(copied_ids)
         with torch.no_grad():
             sent = moved.batch.numbers.new_empty(workers, width, padded)
             if owned:
-                sent.copy_(side_by_side(owned).view(workers, padded, width).mT)
+                sent.copy_(lookups.side_by_side(owned).view(workers, padded, width).mT)
             masks = [
                 own[self._slots_of_columns].view(width, workers, padded).transpose(0, 1)
                 for own in is_own
@@ -173,7 +170,7 @@ class ExchangedLookups:
             pieces = torch.cat([arrived, *(values.T for values in copied)]) if copied else arrived
             columns = pieces.new_zeros(self._columns, padded).index_add_(0, self._targets, pieces)
             whole = columns.T.contiguous()
-        pooled = without_padding(whole.requires_grad_(torch.is_grad_enabled()), moved.batch)
+        pooled = lookups.without_padding(whole.requires_grad_(torch.is_grad_enabled()), moved.batch)
         inputs = self._inputs(pooled, moved.batch.bag_sizes, moved.batch.numbers)
         gradients: list[Tensor] = []
 
@@ -190,7 +187,7 @@ class ExchangedLookups:
             self._sharded.backward(owned, gradients[0])
             self._copied.backward(copied, gradients[1])
 
-        return LookedUp(inputs, send_back, update_rows)
+        return lookups.LookedUp(inputs, send_back, update_rows)
 
     def _exchanged(self, sent: Tensor, to_get: list[int], to_send: list[int]) -> Tensor:
         if not len(self._fields):

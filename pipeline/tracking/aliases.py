@@ -48,11 +48,8 @@ class Registry:
 
     def choice(self) -> ManualChoice | None:
         model = self._model()
-        return (
-            ManualChoice(**json.loads(model.tags[CHOICE_TAG]))
-            if model and CHOICE_TAG in model.tags
-            else None
-        )
+        text = model.tags.get(CHOICE_TAG) if model else None
+        return None if text is None else ManualChoice(**json.loads(text))
 
     def version(self, version: str) -> "ModelVersion":
         return self.client.get_model_version(self.name, version)

@@ -56,23 +56,16 @@ class Nights:
     def open(self, key: str, date: str) -> store.RunInfo:
         """The run that trained the candidate, or a new one for a night that trained none."""
         run = store.find_run(self._client, self._experiment, key)
-        return (
-            run
-            or self._client.create_run(
-                self._experiment, None, {store.KEY_TAG: key}, f"night {date}"
-            )
-        ).info
+        tags = {store.KEY_TAG: key}
+        return (run or self._client.create_run(self._experiment, None, tags, f"night {date}")).info
 
     def record(self, night: Night) -> None:
         from mlflow.entities import Metric, RunTag
 
         assert night.run_id is not None
         run, now = self._client.get_run(night.run_id), int(time.time() * 1000)
-        metrics = [
-            Metric(f"gate_{name}", value, now, 0)
-            for name, value in night.metrics.items()
-            if f"gate_{name}" not in run.data.metrics
-        ]
+        named = {f"gate_{name}": value for name, value in night.metrics.items()}
+        metrics = [Metric(k, v, now, 0) for k, v in named.items() if k not in run.data.metrics]
         texts = {name: text for name in _TAGGED if (text := getattr(night, name))}
         tags = [RunTag(f"night.{n}", redacted(texts[n])[: store.MAX_TEXT_LENGTH]) for n in texts]
         if run.info.status == "RUNNING":
@@ -83,8 +76,5 @@ class Nights:
 def _night(run: store.Run) -> Night:
     metrics = run.data.metrics.items()
     texts: dict[str, Any] = {name: run.data.tags.get(f"night.{name}") for name in _TAGGED}
-    return Night(
-        **texts,
-        run_id=run.info.run_id,
-        metrics={key.removeprefix("gate_"): v for key, v in metrics if key.startswith("gate_")},
-    )
+    gate = {key.removeprefix("gate_"): v for key, v in metrics if key.startswith("gate_")}
+    return Night(**texts, run_id=run.info.run_id, metrics=gate)

@@ -68,9 +68,8 @@ def _copy_code(folder: Path, own: str | None) -> Path:
         for path in sorted(top.rglob("*.py")) if top.is_dir() else [top]:
             sources[Path("models", BUNDLED) / path.relative_to(top.parent)] = path.read_bytes()
     package = folder / f"crossfuse_{hashlib.sha256(b''.join(sources.values())).hexdigest()[:12]}"
-    names = {"crossfuse": package.name} | (
-        {own: f"{package.name}.models.{BUNDLED}.{own}"} if own else {}
-    )
+    names = {"crossfuse": package.name}
+    names |= {own: f"{package.name}.models.{BUNDLED}.{own}"} if own else {}
     imports = re.compile(rf"^(\s*from )({'|'.join(names)})\b".encode(), re.MULTILINE)
     for path, source in (sources | {Path("__init__.py"): b""}).items():
         (package / path).parent.mkdir(parents=True, exist_ok=True)

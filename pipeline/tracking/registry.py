@@ -52,9 +52,8 @@ def register(
     target = TypeAdapter(Target).validate_python(
         json.loads(retrying(files[MANIFEST], patience))["target"]
     )
-    with packaging(
-        list(record.config["features"]), record.config["model"]["type"], target
-    ) as around:
+    features, model_type = list(record.config["features"]), record.config["model"]["type"]
+    with packaging(features, model_type, target) as around:
         every = around | {f"{DATA_FOLDER}/{name}": read for name, read in files.items()}
         with ThreadPoolExecutor(COPYING_THREADS) as pool:
             list(pool.map(store, every))

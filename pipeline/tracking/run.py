@@ -139,9 +139,7 @@ class TrackedRun:
 
     def _raise_problem(self) -> None:
         if (problem := self._outbox.problem) is not None:
-            raise (
-                problem if isinstance(problem, InputError) else InputError(store.describe(problem))
-            )
+            raise InputError(store.describe(problem)) from problem
 
     def _queue(self, metrics: Mapping[str, float | None], step: int) -> None:
         self._unsent += [(k, v, _now(), step) for k, v in metrics.items() if v is not None]
@@ -223,17 +221,14 @@ class TrackedRun:
 
         logged = self.client.get_run(self.info.run_id).data.params
         texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in parameters.items()}
-        fresh = [
-            Param(key, texts[key][: store.MAX_TEXT_LENGTH]) for key in texts.keys() - logged.keys()
-        ]
+        missing = texts.keys() - logged.keys()
+        fresh = [Param(key, texts[key][: store.MAX_TEXT_LENGTH]) for key in missing]
         self.client.log_batch(self.info.run_id, params=fresh)
 
     def _tag(self, tags: Mapping[str, str]) -> None:
         from mlflow.entities import RunTag
 
-        entries = [
-            RunTag(key, redacted(text)[: store.MAX_TEXT_LENGTH]) for key, text in tags.items()
-        ]
+        entries = [RunTag(k, redacted(text)[: store.MAX_TEXT_LENGTH]) for k, text in tags.items()]
         self.client.log_batch(self.info.run_id, tags=entries)
 
     def _put(self, name: str, contents: bytes) -> None:

@@ -103,11 +103,8 @@ class DenseStep:
 
     def optimizer_state(self) -> dict[str, Tensor]:
         """The optimizer's tensors, by `PARAMETER_INDEX.NAME`."""
-        return {
-            f"{place}.{name}": values
-            for place, state in self._optimizer.state_dict()["state"].items()
-            for name, values in state.items()
-        }
+        states = self._optimizer.state_dict()["state"].items()
+        return {f"{n}.{name}": values for n, state in states for name, values in state.items()}
 
     def load_optimizer_state(self, saved: Mapping[str, Tensor]) -> None:
         """Call it before the first step: a CUDA graph would keep the old tensors."""

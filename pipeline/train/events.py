@@ -127,11 +127,8 @@ class Outcome:
 
     @property
     def metrics(self) -> Metrics:
-        return {
-            f"{split}_{name}": value
-            for split, evaluation in self.evaluations.items()
-            for name, value in evaluation.metrics.items()
-        }
+        splits = self.evaluations.items()
+        return {f"{split}_{name}": v for split, own in splits for name, v in own.metrics.items()}
 
 
 Event = Launched | Started | Progress | EpochEnded | Saved | Incident | Traced | Outcome

@@ -77,12 +77,10 @@ class Learner:
         )
         self.tables.earlier_steps = setup.warm_start.table_steps if setup.warm_start else 0
         has_lists = any(lookup.kind == "ids" for lookup in encoders.lookups)
-        self._lookups = self.tables.lookups(
-            shape.labels if spec.options.has_linear else 0, has_lists
-        )
-        self.input_pipeline = InputPipeline(
-            self._lookups, collectives, device, "overlap" in self.paths
-        )
+        linear = shape.labels if spec.options.has_linear else 0
+        self._lookups = self.tables.lookups(linear, has_lists)
+        overlap = "overlap" in self.paths
+        self.input_pipeline = InputPipeline(self._lookups, collectives, device, overlap)
         rows = min(setup.batch_size, setup.train.rows)
         self._penalty = TablePenalty(encoders, rows, config.table_l2_rows, config.table_l2, device)
 
@@ -148,10 +146,8 @@ class Learner:
     def scored(self, batches: Iterable[Batch]) -> Iterator[list[np.ndarray]]:
         """Each batch's outputs, labels and weights."""
         for moved in self.input_pipeline(ACTIVITY.reading(batches)):
-            yield [
-                t.cpu().numpy()
-                for t in (self.outputs(moved), moved.batch.labels, moved.batch.weights)
-            ]
+            tensors = self.outputs(moved), moved.batch.labels, moved.batch.weights
+            yield [values.cpu().numpy() for values in tensors]
 
     def evaluate(self, batches: Iterable[Batch], picks_thresholds: bool) -> Evaluation:
         own, card = Scorecard(self._tasks), Scorecard(self._tasks)

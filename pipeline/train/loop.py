@@ -51,13 +51,8 @@ def run_training(
     reader = replace(training_reader(setup, spec.encoders), threads=readers)
     with Checkpointer(setup, learner, report) as checkpointer:
         state = checkpointer.resume()
-        schedule = Schedule(
-            setup.config.train,
-            reader.order.steps,
-            state.standing,
-            setup.monitor,
-            setup.pretraining_steps,
-        )
+        config, steps = setup.config.train, reader.order.steps
+        schedule = Schedule(config, steps, state.standing, setup.monitor, setup.pretraining_steps)
         report(_started(learner, choice.verdicts, schedule, state))
         for notice in [*learner.notices, *choice.warnings()]:
             report(events.Incident(notice))
@@ -118,7 +113,7 @@ def _train_epoch(
 ) -> None:
     """Trains what is left of the current epoch."""
     steps, collectives = schedule.steps_per_epoch, learner.collectives
-    look_steps = LOOK_STEPS[learner.device.type]
+    look_steps, workers = LOOK_STEPS[learner.device.type], collectives.workers
     report_steps = look_steps * math.ceil(steps / look_steps / REPORTS_PER_EPOCH)
     recent, since = torch.zeros(2, dtype=torch.float64, device=learner.device), time.perf_counter()
     own_rows, waited = 0, ACTIVITY.waited
@@ -132,10 +127,7 @@ def _train_epoch(
         is_reported = step == 1 or is_last or step % report_steps == 0
         if not (is_reported or step % look_steps == 0 or checkpointer.is_numbered(step)):
             continue
-        idle = (
-            seconds / collectives.workers
-            for seconds in (ACTIVITY.waited - waited, collectives.take_seconds())
-        )
+        idle = [t / workers for t in (ACTIVITY.waited - waited, collectives.take_seconds())]
         dist.all_reduce(totals := torch.cat([recent, recent.new_tensor([own_rows, *idle])]))
         loss, weight, rows, *idle_seconds = totals.tolist()
         _require_finite("training", loss, step)
@@ -194,16 +186,8 @@ def _started(
 def training_reader(setup: TrainingSetup, encoders: Encoders) -> Reader:
     data, seed = setup.config.data, setup.config.train.seed
     place = dist.get_rank(), dist.get_world_size()
-    return Reader(
-        setup.train,
-        encoders,
-        setup.batch_size,
-        data.lanes,
-        data.shuffle_rows,
-        seed,
-        *place,
-        cache=setup.config.speed.cache,
-    )
+    order = setup.batch_size, data.lanes, data.shuffle_rows, seed
+    return Reader(setup.train, encoders, *order, *place, cache=setup.config.speed.cache)
 
 
 def evaluation_reader(split: Split, encoders: Encoders) -> Reader:

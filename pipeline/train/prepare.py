@@ -99,14 +99,12 @@ def check_data(config: Config) -> CheckedData:
     check_task(config, target)
     features = config.features
     if features is None:
-        profiles = profile_columns(
-            datasets["train"], target, ignore=[data.time] if data.time else []
-        )
+        ignored = [data.time] if data.time else []
+        profiles = profile_columns(datasets["train"], target, ignored)
         for left_out in (profile for profile in profiles if not profile.feature):
             log.info(f"Left out {left_out.column!r}: {left_out.note}.")
-        features = {
-            p.column: FeatureConfig.model_validate(p.feature) for p in profiles if p.feature
-        }
+        used = [profile for profile in profiles if profile.feature]
+        features = {p.column: FeatureConfig.model_validate(p.feature) for p in used}
         _check_features(datasets, features)
 
     splits = _count_splits(datasets, data, target)

@@ -122,9 +122,8 @@ class StoredRun:
     def open(cls, location: str) -> "StoredRun":
         root = Folder(absolute(location))
         try:
-            return cls(
-                RunFolder(root, uuid.uuid4().hex), read_checksummed(root, RECORD_FILE, Record)
-            )
+            record = read_checksummed(root, RECORD_FILE, Record)
+            return cls(RunFolder(root, uuid.uuid4().hex), record)
         except (DamagedError, OSError) as error:
             raise InputError(f"{location} holds no run to resume: {error}.") from None
 

@@ -58,11 +58,8 @@ class TableEncoder:
 @dataclass(frozen=True, eq=False)
 class IdEncoder(TableEncoder):
     def lookup(self, values: pa.Array) -> NDArray[np.int32]:
-        if (
-            pa.types.is_dictionary(values.type)
-            and _is_text(values.dictionary)
-            and len(values.dictionary) < len(values)
-        ):
+        is_coded_text = pa.types.is_dictionary(values.type) and _is_text(values.dictionary)
+        if is_coded_text and len(values.dictionary) < len(values):
             rows = np.append(np.int32(NULL_ROW), self._rows_of_text(values.dictionary))
             return rows.take(_from_one(values.indices), mode="clip")
         if _is_text(values):
@@ -146,11 +143,8 @@ class BinsEncoder(TableEncoder):
         # Most whole numbers are small counts, whose rows are in a list.
         places = _from_one(values)
         rows = self._rows_of_counts.take(places, mode="clip")
-        if len(
-            others := np.flatnonzero(
-                ((places - 1).view(np.uint64) >= LISTED_COUNTS) & _present(values)
-            )
-        ):
+        is_unlisted = (places - 1).view(np.uint64) >= LISTED_COUNTS
+        if len(others := np.flatnonzero(is_unlisted & _present(values))):
             rows[others] = self._search(as_floats(self.column, values.take(others)))
         return rows
 

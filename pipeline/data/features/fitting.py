@@ -52,11 +52,8 @@ def fit_encoders(
     max_rows: int,
     derived: Sequence[Derived] = (),
 ) -> encoders.Encoders:
-    fitters = [
-        _FITTERS[feature.encoding](column, feature)
-        for column, feature in features.items()
-        if feature.table is None
-    ]
+    owners = {column: f for column, f in features.items() if f.table is None}
+    fitters = [_FITTERS[f.encoding](column, f) for column, f in owners.items()]
     for fitter in fitters:
         fitter.kinds |= {c: f.field_kind for c, f in features.items() if f.table == fitter.column}
     # An exact encoding must meet every id, so it reads all of the rows.
@@ -176,11 +173,8 @@ class _VocabularyFitter(_Fitter):
                 f"most. Raise features.{self.column}.min_count, or hash it."
             )
         if len(keys) > room:
-            name = (
-                self.column.rpartition(":")[0]
-                if self.feature.kind == "text" or self.feature.separator
-                else self.column
-            )
+            is_derived = self.feature.kind == "text" or self.feature.separator
+            name = self.column.rpartition(":")[0] if is_derived else self.column
             log.warning(
                 f"Column {self.column!r} has more ids than its table's {self.feature.size:,} rows, "
                 f"so the rarest share one. Raise features.{name}.size to keep them apart."
@@ -195,9 +189,8 @@ class _VocabularyFitter(_Fitter):
 class _HashFitter(_Fitter):
     def __init__(self, column: str, feature: FeatureConfig) -> None:
         super().__init__(column, feature)
-        self.encoder = encoders.HashEncoder(
-            column, self.kind, np.empty(0, np.float32), feature.size
-        )
+        no_frequencies = np.empty(0, np.float32)
+        self.encoder = encoders.HashEncoder(column, self.kind, no_frequencies, feature.size)
         self.lookups = np.zeros(min(feature.size, HASH_FREQUENCIES), np.int64)
 
     def add(self, column: str, values: pa.Array, sampled: NDArray[np.bool_]) -> None:

@@ -99,9 +99,8 @@ def _merged(
     old: encoders.VocabularyEncoder, fresh: encoders.VocabularyEncoder, feature: FeatureConfig
 ) -> encoders.VocabularyEncoder:
     new = np.flatnonzero(old.rows_of(fresh.keys) == encoders.UNSEEN_ROW)
-    room = max(
-        (MAX_TABLE_ROWS if feature.encoding == "exact" else feature.size) - old.table_rows, 0
-    )
+    most = MAX_TABLE_ROWS if feature.encoding == "exact" else feature.size
+    room = max(most - old.table_rows, 0)
     if len(new) > room:
         log.warning(
             f"The table of {old.column!r} is full, so {len(new) - room:,} new ids share the unseen "

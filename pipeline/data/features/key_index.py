@@ -18,9 +18,8 @@ class KeyIndex:
         bits = len(keys).bit_length()
         bits = max(bits - 1, min(bits + SPARE_BITS, MOST_SPARE_SLOT_BITS))
         self._shift = np.uint64(64 - bits)
-        self._starts = keys.searchsorted(
-            np.arange(1 << bits, dtype=np.uint64) << self._shift
-        ).astype(np.int32)
+        slots = np.arange(1 << bits, dtype=np.uint64) << self._shift
+        self._starts = keys.searchsorted(slots).astype(np.int32)
 
     def find(self, keys: Keys) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         """Each key's place in the vocabulary, and whether it is really there."""

@@ -92,8 +92,7 @@ class FeatureConfig(Section):
         idle = dict.fromkeys(sorted(foreign), f"with kind {self.kind}")
         idle |= {"table": "with a separator"} if self.separator and self.kind == "ids" else {}
         if self.table is not None and "table" not in idle:
-            return idle | dict.fromkeys(
-                sorted({"encoding", *options}), f"in the table of {self.table!r}"
-            )
+            reason = f"in the table of {self.table!r}"
+            return idle | dict.fromkeys(sorted({"encoding", *options}), reason)
         unused = options - ENCODING_KEYS.get(self.encoding, set())
         return idle | dict.fromkeys(sorted(unused), f"with encoding {self.encoding}")

@@ -120,10 +120,8 @@ def find_target(
 
 
 def _is_numeric(dataset: Dataset, label: str) -> bool:
-    if (
-        not column_families(dataset, label).keys() <= {"integer", "float"}
-        or label in dataset.files[0].partitions
-    ):
+    is_stored_so = column_families(dataset, label).keys() <= {"integer", "float"}
+    if not is_stored_so or label in dataset.files[0].partitions:
         return False
     sample = [as_floats(label, raw[label]) for _, raw in sample_rows(dataset, [label], SAMPLE_ROWS)]
     return len(np.unique(np.concatenate(sample))) > MOST_CLASS_NUMBERS

@@ -185,10 +185,8 @@ class Reader:
                     chunk = chunk[max(start - first, 0) : stop - first]
                     # While this waits, it must hold one copy of the rows and no finished reader.
                     chunks = chunks if position < stop else iter(())
-                    rows, chunk = (
-                        EncodedRows.of(chunk if self._cache else self._encode(chunk)),
-                        None,
-                    )
+                    rows = EncodedRows.of(chunk if self._cache else self._encode(chunk))
+                    del chunk
                     yield rows
 
     def _raw(self, part: Part, stop: int) -> Iterator[pa.RecordBatch]:
@@ -202,9 +200,8 @@ class Reader:
     def _encode(self, raw: pa.RecordBatch) -> pa.RecordBatch:
         encoded, target = self.encoders.encode(raw), self.split.target
         for values in (*target.all_labels(raw).T, target.weights(raw)):
-            encoded = encoded.append_column(
-                str(len(encoded.schema)), pa.array(values, pa.float32())
-            )
+            name = str(encoded.num_columns)
+            encoded = encoded.append_column(name, pa.array(values, pa.float32()))
         return encoded
 
     @cached_property

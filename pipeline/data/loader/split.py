@@ -126,9 +126,8 @@ def count_split(
         counts = np.array(list(pool.map(lambda part: _count(split, part), groups)))
 
     in_order, sorted_positives = [], []
-    for part, (rows, positives, runs) in zip(
-        groups, counts[:, :3].astype(int).tolist(), strict=True
-    ):
+    tallies = counts[:, :3].astype(int).tolist()
+    for part, (rows, positives, runs) in zip(groups, tallies, strict=True):
         if positives and positives >= SORTED_RUN_ROWS * runs:
             in_order.append(replace(part, rows=rows - positives, label=False))
             sorted_positives.append(replace(part, rows=positives, label=True))

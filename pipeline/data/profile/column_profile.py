@@ -82,11 +82,9 @@ class SampledColumn:
         present = numbers[~np.isnan(numbers)]
         if len(present) == 0 or (len(present) == len(numbers) and present.min() == present.max()):
             return self._constant({"kind": "number"})
-        if (
-            _TIME_NAME.search(self.name)
-            and not np.isnan(unix_seconds(times := present[present != 0])).any()
-            and not are_compact_times(pa.array(times.astype(np.int64)))
-        ):
+        times = present[present != 0]
+        is_time = _TIME_NAME.search(self.name) and not np.isnan(unix_seconds(times)).any()
+        if is_time and not are_compact_times(pa.array(times.astype(np.int64))):
             return self._as_time()
         classes = self.labels if self.labels.dtype == bool else self.labels > np.median(self.labels)
         if np.isfinite(present).all() and (present == np.trunc(present)).all():
@@ -97,9 +95,8 @@ class SampledColumn:
                 return self._unless_leaking(self._as_ids("id", self._ids()), numbers)
         note = f"{present.min():.6g} to {present.max():.6g}"
         note += _nulls(len(numbers) - len(present), len(numbers))
-        return self._unless_leaking(
-            ColumnProfile(self.name, {"kind": "number"}, note), numbers, True
-        )
+        found = ColumnProfile(self.name, {"kind": "number"}, note)
+        return self._unless_leaking(found, numbers, is_ordered=True)
 
     def _as_time(self) -> ColumnProfile:
         times = self._read(lambda values: as_timestamps(self.name, values))
@@ -126,11 +123,9 @@ class SampledColumn:
         is_fixed = pa.types.is_fixed_size_list(
             next(iter(self.families.values())).schema.field(self.name).type
         )
-        if stored <= {"list of float"} or (
-            is_fixed
-            and stored <= {"list of integer", "list of boolean"}
-            and not _ID_NAME.search(self.name.removesuffix("s"))
-        ):
+        is_whole = stored <= {"list of integer", "list of boolean"}
+        named_as_ids = _ID_NAME.search(self.name.removesuffix("s"))
+        if stored <= {"list of float"} or (is_fixed and is_whole and not named_as_ids):
             if len(sizes) == 1 and sizes[0] <= limits.VECTOR_LENGTH:
                 vector: Entry = {"kind": "vector", "length": int(sizes[0])}
                 return ColumnProfile(self.name, vector, "each number is an input")
@@ -160,9 +155,8 @@ class SampledColumn:
             return self._as_time()
         elif separator := list_separator(distinct):
             found = self._as_ids("ids", split_lists(self.name, ids, separator).flatten())
-            found = replace(
-                found, feature=found.feature and found.feature | {"separator": separator}
-            )
+            entry = found.feature and found.feature | {"separator": separator}
+            found = replace(found, feature=entry)
         elif is_prose(distinct, len(ids) - ids.null_count):
             found = ColumnProfile(
                 self.name, {"kind": "text"}, "free text" + _nulls(ids.null_count, len(ids))

@@ -41,14 +41,13 @@ def profile_columns(
     labels = np.concatenate([target.labels(chunk) for _, chunk in sample])
     labels = labels.astype(np.float64 if target.is_regression else bool)
 
-    profiles = [
-        SampledColumn(dataset, column, families[column], sample, labels, column in keep).profile(
-            kinds.get(column)
-        )
-        if column in usable
-        else ColumnProfile(column, None, "of a type that can't be a feature")
-        for column in columns
-    ]
+    def profile_of(column: str) -> ColumnProfile:
+        if column not in usable:
+            return ColumnProfile(column, None, "of a type that can't be a feature")
+        sampled = SampledColumn(dataset, column, families[column], sample, labels, column in keep)
+        return sampled.profile(kinds.get(column))
+
+    profiles = [*map(profile_of, columns)]
     profiles += [ColumnProfile(name, None, "pandas' row numbers") for name in indexes]
     if not any(profile.feature for profile in profiles):
         reasons = "".join(f"; {profile.column!r} is {profile.note}" for profile in profiles[:5])

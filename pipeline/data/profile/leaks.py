@@ -25,10 +25,8 @@ def leak(values: NDArray[np.float64], labels: np.ndarray, is_ordered: bool) -> s
     if (count := int(rare.sum())) < LEAST_OF_A_CLASS:
         return None
     for how, marked in {"null": np.isnan(values), "filled in": ~np.isnan(values)}.items():
-        if (
-            marked.sum() >= max(MARKED_SHARE * count, LEAST_OF_A_CLASS)
-            and rare[marked].mean() >= MARKED_PURITY
-        ):
+        is_common = marked.sum() >= max(MARKED_SHARE * count, LEAST_OF_A_CLASS)
+        if is_common and rare[marked].mean() >= MARKED_PURITY:
             return f"it is {how} only in rows of one class"
     ranks = max(rankdata(guesses)[rare].mean() for guesses in _guesses(values, rare, is_ordered))
     auc = (ranks - (count + 1) / 2) / (len(rare) - count)

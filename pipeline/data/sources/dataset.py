@@ -61,12 +61,7 @@ class Dataset:
 
     def groups(self) -> list[tuple[DataFile, int]]:
         """Every row group that holds rows."""
-        return [
-            (file, group)
-            for file in self.files
-            for group, rows in enumerate(file.group_rows)
-            if rows
-        ]
+        return [(f, group) for f in self.files for group, rows in enumerate(f.group_rows) if rows]
 
 
 def open_dataset(locations: Location | Sequence[Location]) -> Dataset:

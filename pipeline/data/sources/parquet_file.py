@@ -71,11 +71,8 @@ class DataFile:
             )
             rows, size = 0, CHUNK_ROWS
             if long_rows:
-                size = min(
-                    max(long_rows, CHUNK_ROWS),
-                    LONG_CHUNK_ROWS,
-                    -(-LONG_CHUNK_VALUES // len(columns)),
-                )
+                most = min(LONG_CHUNK_ROWS, -(-LONG_CHUNK_VALUES // len(columns)))
+                size = min(max(long_rows, CHUNK_ROWS), most)
 
             def completed(chunk: pa.RecordBatch) -> pa.RecordBatch:
                 nonlocal rows

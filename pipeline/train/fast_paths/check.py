@@ -55,9 +55,8 @@ def check(
                 taken |= {path} if verdicts[path].is_used else set()
         except _ProbeError as error:
             unchecked = (path for path in wanted if path not in verdicts)
-            verdicts |= {
-                p: PathVerdict(p, "failed", f"the check can't run: {error}") for p in unchecked
-            }
+            reason = f"the check can't run: {error}"
+            verdicts |= {path: PathVerdict(path, "failed", reason) for path in unchecked}
         finally:
             probe.stop()
     return [verdicts[path] for path in wanted]
