@@ -38,7 +38,8 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Train several models and seeds on one split, and rank them."""
-    options = given(context) | {"models": models.replace(",", " ").split()}
+    options = given(context)
+    options["models"] = models.replace(",", " ").split()
     summary = partial(of_compare, config=config, overrides=overrides or ())
     run(lambda: crossfuse.compare(**options), summary, as_json)
 
