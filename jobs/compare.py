@@ -8,6 +8,7 @@ from math import inf
 from pathlib import Path
 from statistics import mean, median
 
+from crossfuse.models.options import effective_keys
 from crossfuse.pipeline.config.file import load_config, overridden_tree
 from crossfuse.pipeline.errors import InputError, RunError
 from crossfuse.pipeline.metrics.catalog import LOWER_IS_BETTER, as_loss, loss_name
@@ -125,7 +126,7 @@ def _plan(
         for setting in combinations(space, len(models) * seeds):
             changes = [*overrides, f"model.type={model}", *setting.overrides]
             config = load_config(path, changes, drops_foreign_keys=True)
-            used |= (own := {f"model.{key}" for key in config.model.effective_keys()})
+            used |= (own := {f"model.{key}" for key in effective_keys(config.model)})
             shown = {k: v for k, v in setting.values.items() if k in own or k[:6] != "model."}
             name = " ".join([model, *(f"{k.rpartition('.')[2]}={v}" for k, v in shown.items())])
             planned[name] = config, _Group(name, shown, sorted(given - own), [])

@@ -88,10 +88,6 @@ class ModelOptions:
         """The keys that the other keys' values leave without effect, each with the reason."""
         return {}
 
-    def effective_keys(self) -> dict[str, Any]:
-        """The keys that have an effect, with their values. A model is stored with these."""
-        return {key: value for key, value in asdict(self).items() if key not in self.idle_keys()}
-
     def training_defaults(self) -> dict[str, float]:
         """This model's defaults for the keys of `train` that the user leaves out."""
         return {}
@@ -141,13 +137,6 @@ class DeepOptions(EmbeddingOptions):
             return "batch" if self.batch_norm else "none"
         return self.norm or "layer"
 
-    def effective_keys(self) -> dict[str, Any]:
-        keys = super().effective_keys()
-        if "norm" in keys:
-            keys["norm"] = self.normalisation
-            del keys["batch_norm" if self.batch_norm is None else "norm"]
-        return keys
-
 
 @dataclass(frozen=True)
 class SequenceOptions(EmbeddingOptions):
@@ -156,3 +145,15 @@ class SequenceOptions(EmbeddingOptions):
     embedding_dim: int = 64
     max_tokens: int = 256
     dropout: float = 0.5
+
+
+def effective_keys(options: ModelOptions) -> dict[str, Any]:
+    """The keys that have an effect, with their values. A model is stored with these.
+
+    It is no method, since a stored model of a user's own has the classes of its own release.
+    """
+    keys = {key: value for key, value in asdict(options).items() if key not in options.idle_keys()}
+    if "norm" in keys and (norm := getattr(options, "normalisation", None)):
+        keys["norm"] = norm
+        del keys["batch_norm" if keys["batch_norm"] is None else "norm"]
+    return keys

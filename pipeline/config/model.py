@@ -6,7 +6,7 @@ from pydantic import PlainSerializer, PlainValidator, TypeAdapter
 
 from crossfuse.models.catalog import CATALOG, own_options, own_package
 from crossfuse.models.dcn import DCNOptions
-from crossfuse.models.options import ModelOptions
+from crossfuse.models.options import ModelOptions, effective_keys
 from crossfuse.pipeline.config.section import refuse_idle_keys
 from crossfuse.pipeline.errors import did_you_mean
 
@@ -35,5 +35,5 @@ def _parse_model(value: Any) -> ModelOptions:
 ModelConfig = Annotated[
     ModelOptions,
     PlainValidator(_parse_model),
-    PlainSerializer(lambda options: options.effective_keys()),
+    PlainSerializer(effective_keys),
 ]

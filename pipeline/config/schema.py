@@ -8,7 +8,13 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 
 from crossfuse.models.dcn import DCNOptions
-from crossfuse.models.options import DeepOptions, ModelOptions, RowShape, SequenceOptions
+from crossfuse.models.options import (
+    DeepOptions,
+    ModelOptions,
+    RowShape,
+    SequenceOptions,
+    effective_keys,
+)
 from crossfuse.pipeline.config.model import ModelConfig
 from crossfuse.pipeline.config.nightly import ChecksConfig, GateConfig, NightlyConfig
 from crossfuse.pipeline.config.section import Section, one_or_more
@@ -191,7 +197,7 @@ class Config(Section):
         model = self.model
         if not (isinstance(model, DeepOptions) and model.has_default_norm):
             return self
-        if earlier.type != model.type or not earlier.effective_keys().get("batch_norm"):
+        if earlier.type != model.type or not effective_keys(earlier).get("batch_norm"):
             return self
         return self.model_copy(update={"model": replace(model, batch_norm=True)})
 
@@ -271,7 +277,7 @@ class Config(Section):
 
     @pydantic.model_validator(mode="after")
     def _speed_suits_the_model(self) -> Self:
-        has_cin = len(self.model.effective_keys().get("cin_layers", ())) >= 2
+        has_cin = len(effective_keys(self.model).get("cin_layers", ())) >= 2
         for key in ("triton", "fused_cin"):
             if getattr(self.speed, key) and not has_cin:
                 raise ValueError(f"speed.{key} has no effect without a CIN of two layers or more")

@@ -6,6 +6,7 @@ from datetime import date
 from functools import cached_property
 
 from crossfuse.models.field_axes import empty_network
+from crossfuse.models.options import effective_keys
 from crossfuse.pipeline.config.schema import Config
 from crossfuse.pipeline.data.features.growth import has_same_fields
 from crossfuse.pipeline.data.features.roles import Role, check_columns
@@ -189,7 +190,7 @@ def recipe(config: Config) -> str:
 
 
 def obstacle_to_warm_start(champion: Champion, config: Config) -> str | None:
-    before, now = (o.effective_keys() for o in (champion.predictor.spec.options, config.model))
+    before, now = map(effective_keys, (champion.predictor.spec.options, config.model))
     changed = [key for key in now if before.get(key) != now[key] and key != "dropout"]
     if changed:
         return f"model.{changed[0]} has changed"

@@ -13,7 +13,7 @@ import safetensors.numpy
 from pydantic import TypeAdapter, ValidationError
 
 from crossfuse.models.catalog import own_package
-from crossfuse.models.options import ModelOptions, RowShape
+from crossfuse.models.options import ModelOptions, RowShape, effective_keys
 from crossfuse.pipeline.config.model import ModelConfig
 from crossfuse.pipeline.data.features.derived import Derived
 from crossfuse.pipeline.data.features.encoders import (
@@ -66,7 +66,7 @@ class ModelSpec:
         entries, arrays = encoder_entries(self.encoders)
         manifest = {
             "format": FORMAT,
-            "model": self.options.effective_keys(),
+            "model": effective_keys(self.options),
             "target": asdict(self.target),
             "encoders": entries,
             "derived": list(map(asdict, self.encoders.derived)),

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from crossfuse.models.options import effective_keys
 from crossfuse.pipeline.config.file import parse_value
 from crossfuse.pipeline.config.schema import Config
 from crossfuse.pipeline.errors import InputError
@@ -86,7 +87,7 @@ def combinations(space: Space, each: int) -> list[Combination]:
 
 def default_space(config: Config) -> dict[str, Sequence[Any]]:
     """The search space for a config: rates and the penalty around its own, and model keys."""
-    keys = config.model.effective_keys()
+    keys = effective_keys(config.model)
     space: dict[str, Sequence[Any]] = {
         key: [float(f"{factor * getattr(config.train, key[6:]):.3g}") for factor in factors]
         for key, factors in _FACTORS.items()

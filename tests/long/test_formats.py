@@ -38,6 +38,8 @@ def scores(model, rows):
 def test_a_config_with_every_key_keeps_its_values(own_home):
     stored = yaml.safe_load((own_home / "nightly.yaml").read_text())
     read = load_config("nightly.yaml").resolved()
+    # The same value, as it is spelled now.
+    assert stored["speed"].pop("overlap") is None and read["speed"]["overlap"] == "auto"
     for name, section in stored.items():
         kept = (
             {key: read[name][key] for key in section} if isinstance(section, dict) else read[name]

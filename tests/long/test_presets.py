@@ -19,7 +19,7 @@ def test_a_paper_s_setting_trains_on_the_criteo_layout(tmp_path, paper):
     made = crossfuse.init(data, [], tmp_path / "c.yaml", presets=["criteo", f"{paper}-paper"])
     assert list(made.features.values()) == ["number"] * 13 + ["id"] * 26
     trained = train(make_setup(tmp_path / "c.yaml", "train.epochs=1", f"data.valid={data}"))
-    config = trained.job.config
+    config = trained.setup.config
     assert (config.model.type, config.model.linear, config.train.table_optimizer) == (
         paper,
         False,

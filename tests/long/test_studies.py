@@ -135,7 +135,7 @@ def test_tuning_outlives_a_failure_stops_weak_trials_and_writes_the_best(shared,
         shared.config, overrides, output=tmp_path / "best.yaml", sweep=sweep, minutes=1e-9
     )
     assert (kept.best.settings, len(kept.trials)) == ({}, 3)
-    assert load_config(kept.config) == load_config(shared.config, overrides)
+    assert load_config(kept.config).resolved() == load_config(shared.config, overrides).resolved()
     with Path(kept.config).open("a") as edited:
         edited.write("# mine")
     with pytest.raises(crossfuse.InputError, match="is not as `tune` wrote it"):
