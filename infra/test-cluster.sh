@@ -21,5 +21,19 @@ if [ ! -e "$servers/installed" ]; then
     touch "$servers/installed"
 fi
 
-PATH=$PWD/.venv/bin:$servers/bin:$PATH exec unshare --net --pid --mount-proc --kill-child \
-    sh -c 'pytest tests/cluster "$@"' - "$@"
+PATH=$PWD/.venv/bin:$servers/bin:$PATH
+on_a_testbed() {
+    unshare --net --pid --mount-proc --kill-child sh -c 'pytest tests/cluster "$@"' - "$@"
+}
+
+if [ $# != 0 ]; then
+    on_a_testbed "$@"
+    exit
+fi
+# Most of a job's time goes on starting one process after another, so two testbeds share the cores.
+faults="test_drill or test_outages or test_nights"
+export OMP_WAIT_POLICY=PASSIVE
+on_a_testbed -k "$faults" &
+status=0
+on_a_testbed -k "not ($faults)" || status=$?
+wait $! && exit $status

@@ -127,7 +127,7 @@ class Network(nn.Module):
         arguments, linear = self.divided(inputs)
         is_rounded = self.training and self.trains_in_bfloat16
         with torch.autocast(linear.device.type, torch.bfloat16, enabled=is_rounded):
-            outputs = [towers(*arguments).to(linear.dtype) for towers in self.towers]
+            outputs = [_checked(each, each(*arguments)).to(linear.dtype) for each in self.towers]
         return self.prior + self.scale * (torch.stack(outputs, 1) + linear)
 
     def divided(self, inputs: Inputs) -> tuple[tuple[Tensor, ...], Tensor]:
@@ -146,3 +146,12 @@ class Network(nn.Module):
         if not self.linear_columns:
             return arguments, sums.new_zeros(len(sums), shape.labels)
         return arguments, (weights / divisors).sum(1) + numbers.flatten(1) @ self.number_weights
+
+
+def _checked(towers: nn.Module, output: Tensor) -> Tensor:
+    if output.dim() != 1:
+        error = ValueError(f"{type(towers).__name__} must return [B], not {list(output.shape)}")
+        for code in (towers.forward.__code__, getattr(towers, "parts", towers.forward).__code__):
+            error.add_note(f'File "{code.co_filename}", line {code.co_firstlineno}')
+        raise error
+    return output

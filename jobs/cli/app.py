@@ -24,7 +24,10 @@ from crossfuse.jobs.cli.options import (
     Model,
     Name,
     Overrides,
+    Word,
+    Words,
     given,
+    option,
     run,
 )
 from crossfuse.pipeline.errors import InputError, RunError, full_traceback
@@ -55,9 +58,7 @@ def _options(
     _: Annotated[
         bool, Option("--version", callback=_show_version, help="Print the version.")
     ] = False,
-    debug: Annotated[
-        bool, Option("--debug", help="Print tracebacks. Any command takes it.")
-    ] = False,
+    debug: Annotated[bool, Option("--debug", help="Print tracebacks, in any command.")] = False,
 ) -> None:
     pass
 
@@ -82,30 +83,14 @@ def init(
     context: Context,
     data: Data,
     output: Annotated[str, Option("--output", "-o", metavar="CONFIG", help="The file to write.")],
-    label: Annotated[
-        list[str] | None,
-        Option(metavar="COL", help="To predict: two classes, or a number. Repeat for more."),
-    ] = None,
-    ignore: Annotated[
-        list[str] | None, Option(metavar="COL", help="A column to leave out. Repeat for more.")
-    ] = None,
-    keep: Annotated[
-        list[str] | None, Option(metavar="COL", help="A column to use, though it seems a leak.")
-    ] = None,
-    text: Annotated[
-        list[str] | None, Option(metavar="COL", help="A column of text. Repeat for more.")
-    ] = None,
-    task: Annotated[
-        list[str] | None,
-        Option(metavar="TASK", help="classification or regression, for each label in turn."),
-    ] = None,
-    positive: Annotated[
-        str | None, Option(metavar="CLASS", help="Default: 1, true or yes, else the rarer class.")
-    ] = None,
-    weight: Annotated[str | None, Option(metavar="COL", help="Each row's weight.")] = None,
-    time: Annotated[
-        str | None, Option(metavar="COL", help="Validate on the latest rows by this column.")
-    ] = None,
+    label: Annotated[Words, option("COL", "Two classes, or a number. Repeatable.")] = None,
+    ignore: Annotated[Words, option("COL", "A column to leave out. Repeatable.")] = None,
+    keep: Annotated[Words, option("COL", "A column to use, though it seems a leak.")] = None,
+    text: Annotated[Words, option("COL", "A column of text. Repeatable.")] = None,
+    task: Annotated[Words, option("TASK", "classification or regression, for each label.")] = None,
+    positive: Annotated[Word, option("CLASS", "Default: 1, true or yes, else the rarer.")] = None,
+    weight: Annotated[Word, option("COL", "Each row's weight.")] = None,
+    time: Annotated[Word, option("COL", "Validate on the latest rows by this column.")] = None,
     presets: Annotated[
         list[str] | None,
         Option(
@@ -125,9 +110,7 @@ def init(
 def train(
     config: Annotated[str | None, Argument(metavar="CONFIG", help=CONFIG_HELP)] = None,
     overrides: Overrides = None,
-    resume: Annotated[
-        str | None, Option(metavar="RUN", help="An MLflow run id or a run's folder, to finish.")
-    ] = None,
+    resume: Annotated[Word, option("RUN", "An MLflow run id or a run's folder, to finish.")] = None,
     profile: Annotated[bool, Option("--profile", help="Save a trace of five steps.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -142,19 +125,10 @@ def nightly(
     context: Context,
     config: ConfigFile,
     overrides: Overrides = None,
-    date: Annotated[
-        str | None, Option(metavar="DAY", help="YYYY-MM-DD. Default: yesterday.")
-    ] = None,
-    since: Annotated[
-        str | None,
-        Option(metavar="DAY", help="Backfill: a night for each day from here to --date."),
-    ] = None,
-    skip: Annotated[
-        list[str] | None, Option(metavar="DAY", help="Never learn this day. It is remembered.")
-    ] = None,
-    accept: Annotated[
-        list[str] | None, Option(metavar="DAY", help="Learn this day despite its checks.")
-    ] = None,
+    date: Annotated[Word, option("DAY", "YYYY-MM-DD. Default: yesterday.")] = None,
+    since: Annotated[Word, option("DAY", "Backfill: run each night from here to --date.")] = None,
+    skip: Annotated[Words, option("DAY", "Never learn this day. It is remembered.")] = None,
+    accept: Annotated[Words, option("DAY", "Learn this day despite its checks.")] = None,
     full: Annotated[bool, Option("--full", help="Retrain from the start tonight.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -217,9 +191,7 @@ def submit(
     arguments: Annotated[list[str], Argument(metavar="-- COMMAND", help="Such as train CONFIG.")],
     address: Address = None,
     detach: Annotated[bool, Option("--detach", help="Return once the job is accepted.")] = False,
-    env: Annotated[
-        list[str] | None, Option(metavar="NAME", help="A variable to send. Repeat for more.")
-    ] = None,
+    env: Annotated[Words, option("NAME", "A variable to send. Repeatable.")] = None,
     credentials: Annotated[bool, Option(help="Send the S3, MLflow and webhook variables.")] = True,
     as_json: Json = False,
 ) -> None:
@@ -277,10 +249,8 @@ def bench(
     repeats: Annotated[int, Option(help="Laps for each contender.")] = 3,
     batch_size: Annotated[int, Option(help="Rows in a step.")] = 4096,
     device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",
-    peers: Annotated[
-        str | None, Option(metavar="PYTHON", help="Of an environment with the peers installed.")
-    ] = None,
-    fuxictr: Annotated[str | None, Option(metavar="DIR", help="A checkout of FuxiCTR.")] = None,
+    peers: Annotated[Word, option("PYTHON", "Of an environment with the peers installed.")] = None,
+    fuxictr: Annotated[Word, option("DIR", "A checkout of FuxiCTR.")] = None,
     as_json: Json = False,
 ) -> None:
     """Measure this machine's training speed, beside plain forms and peers."""

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Context, Option
 
 import crossfuse
-from crossfuse.jobs.cli.options import Json, Model, given, run
+from crossfuse.jobs.cli.options import Json, Model, Word, Words, given, option, run
 from crossfuse.jobs.cli.summaries import command
 from crossfuse.pipeline.reports.text import counted, size, table
 
@@ -23,25 +23,21 @@ AnyData = Annotated[
     ),
 ]
 Encoding = Annotated[str, Option(metavar="NAME", help="Of text files, such as cp1252 or utf-16.")]
-Delimiter = Annotated[str | None, Option(metavar="CHAR", help="Default: found from the file.")]
+Delimiter = Annotated[Word, option("CHAR", "Default: found from the file.")]
 Quotes = Annotated[bool, Option(help="Whether a quote can enclose a cell.")]
 HeaderLine = Annotated[int | None, Option(metavar="N", help="The line that names the columns.")]
 Columns = Annotated[str, Option(metavar="A,B", help="The names, for a file with no header.")]
-Decimal = Annotated[str | None, Option(metavar="MARK", help="The decimal mark: . or ,")]
-DateFormat = Annotated[str | None, Option(metavar="FORMAT", help="Such as %d/%m/%Y.")]
+Decimal = Annotated[Word, option("MARK", "The decimal mark: . or ,")]
+DateFormat = Annotated[Word, option("FORMAT", "Such as %d/%m/%Y.")]
 
 
 def convert(
     context: Context,
     source: Annotated[str, Argument(metavar="SRC", help="A file, folder or quoted glob.")],
     output: Annotated[str, Argument(metavar="DST", help="A folder, or a name ending in .parquet.")],
-    time: Annotated[
-        str | None, Option(metavar="COL", help="Write a folder for each day, for `nightly`.")
-    ] = None,
+    time: Annotated[Word, option("COL", "Write a folder for each day, for `nightly`.")] = None,
     time_zone: Annotated[str, Option(metavar="ZONE", help="Where a day begins and ends.")] = "UTC",
-    text: Annotated[
-        list[str] | None, Option(metavar="COL", help="Keep it as text. Repeat for more.")
-    ] = None,
+    text: Annotated[Words, option("COL", "Keep it as text. Repeatable.")] = None,
     encoding: Encoding = "utf-8",
     delimiter: Delimiter = None,
     quotes: Quotes = True,
@@ -61,9 +57,7 @@ def predict(
     model: Model,
     data: AnyData,
     output: Annotated[str, Option("--output", "-o", metavar="OUT", help="The file to write.")],
-    keep: Annotated[
-        list[str] | None, Option(metavar="COL", help="A column to copy over. Repeat for more.")
-    ] = None,
+    keep: Annotated[Words, option("COL", "A column to copy over. Repeatable.")] = None,
     workers: Annotated[int | None, Option(help="Score on so many Ray workers.")] = None,
     encoding: Encoding = "utf-8",
     delimiter: Delimiter = None,

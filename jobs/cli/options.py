@@ -9,18 +9,21 @@ from typing import Annotated, Any, TypeVar
 
 from typer import Argument, Context, Option
 
+
+def option(metavar: str, text: str) -> Any:
+    return Option(metavar=metavar, help=text)
+
+
 Result = TypeVar("Result")
+Word = str | None
+Words = list[str] | None
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 Data = Annotated[str, Argument(metavar="DATA", help="A Parquet file, folder or quoted glob.")]
 Model = Annotated[
     str, Argument(metavar="MODEL", help="An MLflow URI such as models:/ads/3, or a model's folder.")
 ]
-Overrides = Annotated[
-    list[str] | None, Argument(metavar="KEY=VALUE", help="Such as model.type=drim.")
-]
-Address = Annotated[
-    str | None, Option(metavar="URL", help="Ray's dashboard. Default: RAY_API_SERVER_ADDRESS.")
-]
+Overrides = Annotated[Words, Argument(metavar="KEY=VALUE", help="Such as model.type=drim.")]
+Address = Annotated[str | None, option("URL", "Ray's dashboard. Default: RAY_API_SERVER_ADDRESS.")]
 JobId = Annotated[str, Argument(metavar="JOB", help="The id that `submit` printed.")]
 Name = Annotated[str, Argument(metavar="NAME", help="The config's name.")]
 CONFIG_HELP = "A YAML file, as `init` writes."

@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Context, Option
 
 import crossfuse
-from crossfuse.jobs.cli.options import ConfigFile, Data, Json, Model, Overrides, given, run
+from crossfuse.jobs.cli.options import (
+    ConfigFile,
+    Data,
+    Json,
+    Model,
+    Overrides,
+    Word,
+    given,
+    option,
+    run,
+)
 from crossfuse.jobs.cli.summaries import command
 from crossfuse.pipeline.reports.text import figure, table
 
@@ -19,9 +29,7 @@ if TYPE_CHECKING:
 
 SHOWN = 8
 
-Sweep = Annotated[
-    list[str] | None, Option(metavar="KEY=A,B", help="A key's values to try. Repeat for more keys.")
-]
+Sweep = Annotated[list[str] | None, option("KEY=A,B", "A key's values to try. Repeatable.")]
 Parallel = Annotated[int | None, Option(help="Runs at a time. Default: by the cores and memory.")]
 Restart = Annotated[bool, Option("--restart", help="Forget the runs that have ended.")]
 
@@ -71,7 +79,7 @@ def explain(
     ] = "explanation.html",
     row: Annotated[int, Option(help="The row whose score is explained, from 0.")] = 0,
     rows: Annotated[int, Option(help="The size of the sample.")] = 500,
-    label: Annotated[str | None, Option(metavar="COL", help="Default: the first.")] = None,
+    label: Annotated[Word, option("COL", "Default: the first.")] = None,
     as_json: Json = False,
 ) -> None:
     """Show which fields, pairs and towers a model's scores come from."""

@@ -26,10 +26,14 @@ class WorkerError(Exception):
 
     @classmethod
     def of(cls, error: Exception, own_package: str | None) -> "WorkerError":
-        places = {}
+        places: dict[str | None, str] = {}
         for frame, line in traceback.walk_tb(error.__traceback__):
             package = frame.f_globals.get("__name__", "").partition(".")[0]
             places[package] = f"{frame.f_code.co_filename}:{line}"
+        # The towers may have returned before their mistake showed. A note then names them.
+        noted = f'File "(.*/{own_package}(?:/.*)?\\.py)", line (\\d+)'
+        for file, number in re.findall(noted, "\n".join(getattr(error, "__notes__", ()))):
+            places[own_package] = f"{file}:{number}"
         place, text = places.get(own_package) or places.get("crossfuse", ""), one_line(error)
         failure = cls(f"{text} (at {place})")
         failure.place, failure.is_in_own_model = place, own_package in places

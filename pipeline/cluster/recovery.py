@@ -66,7 +66,8 @@ class Recovery:
         is_certain = bug is not None and (bug.is_in_own_model or bug.place == self._last_bug_place)
         self._last_bug_place = bug.place if bug else None
         if is_certain and (self._setup.skips_checked_paths or not self._has_checked_paths):
-            raise with_notes(RunError(f"{error}. Another attempt would fail alike."), [error])
+            message = f"{error}. Another attempt would fail alike. --debug shows the traceback."
+            raise with_notes(RunError(message), [error])
         if self._failures > most:
             count = f"{self._failures} failure(s) with no checkpoint between them"
             message = f"{error}. That is {count}, and cluster.max_restarts is {most}."

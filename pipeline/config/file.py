@@ -135,6 +135,7 @@ def _explain(problem: ErrorDetails) -> str:
     expected = {
         "tuple_type": "should be a list, such as [64, 64]",
         "model_type": "should be a section of keys",
+        "bool_parsing": f"should be true{', auto' if key.startswith('speed') else ''} or false",
     }.get(problem["type"], problem["msg"].removeprefix("Input ").split(", unable")[0])
     return f"{key} {expected[0].lower()}{expected[1:]}, not {problem['input']!r:.60}."
 

@@ -132,11 +132,12 @@ class SpeedConfig(Section):
     fused_cin: Switch = None
     profile: bool = False
 
-    @pydantic.model_validator(mode="after")
-    def _can_work(self) -> Self:
-        if self.cache and is_remote(self.cache):
+    @pydantic.field_validator("cache", mode="before")
+    @classmethod
+    def _is_a_local_folder(cls, cache: Any) -> Any:
+        if str(cache) in ("true", "auto") or is_remote(str(cache)):
             raise ValueError("cache must be a folder on each worker's own disk")
-        return self
+        return None if cache == "false" else cache
 
 
 class CheckpointConfig(Section):

@@ -1,6 +1,7 @@
 """One worker's model and optimizers: a training step, an evaluation, and their state."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from crossfuse.models.catalog import own_package
 from crossfuse.models.network import Network
 from crossfuse.pipeline.data.loader.batch import Batch
 from crossfuse.pipeline.data.loader.order import Order
@@ -23,7 +25,7 @@ from crossfuse.pipeline.tables.input_pipeline import InputPipeline
 from crossfuse.pipeline.tables.lookups import DeviceBatch
 from crossfuse.pipeline.tables.penalty import TablePenalty
 from crossfuse.pipeline.tables.sharded_tables import ShardedTables
-from crossfuse.pipeline.train.dense_step import DenseBatch, DenseStep
+from crossfuse.pipeline.train.dense_step import DenseBatch, DenseStep, noting_forward_calls
 from crossfuse.pipeline.train.events import Evaluation
 from crossfuse.pipeline.train.fast_paths.forward import notices, prepare_gpu, training_forward
 from crossfuse.pipeline.train.fast_paths.paths import (
@@ -58,7 +60,7 @@ class Learner:
         self._config = config = setup.config.train
         self._tasks, shape, encoders = spec.target.tasks, spec.shape, spec.encoders
         self._pretraining_steps = setup.pretraining_steps
-        self.device = device
+        self.device, self._is_own_model = device, bool(own_package(spec.options.type))
         if device.type == "cuda":
             prepare_gpu()
         keep_freed_memory()
@@ -112,10 +114,9 @@ class Learner:
         self.tables.begin_step(table_rate, number)
         batch, looked_up = moved.batch, self._lookups.finish(moved)
         decays = self._penalty.decays(batch), self._penalty.token_decays(moved)
-        gradients = self.dense.backward(
-            DenseBatch(*looked_up.inputs, batch.labels, batch.weights, *decays),
-            is_pretraining=number <= self._pretraining_steps,
-        )
+        dense_batch = DenseBatch(*looked_up.inputs, batch.labels, batch.weights, *decays)
+        with noting_forward_calls() if number == 1 and self._is_own_model else nullcontext():
+            gradients = self.dense.backward(dense_batch, number <= self._pretraining_steps)
         # Waking autograd's thread for the GPU would take longer than these short passes.
         with torch.autograd.set_multithreading_enabled(False):
             looked_up.send_back(gradients.sums, gradients.tokens)

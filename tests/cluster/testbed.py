@@ -188,7 +188,8 @@ class Testbed:
         found = []
         for process in self._processes[name].children(recursive=True):
             with suppress(psutil.NoSuchProcess):
-                found += [process] * (title in " ".join(process.cmdline()))
+                if title in " ".join(process.cmdline()):
+                    found.append(process)
         return found
 
     def kill(self, name):

@@ -29,7 +29,10 @@ class Faulty(DNN):
     def forward(self, embeddings, numbers):
         if self.fault == "forward":
             return self.deep(numbers)
-        return super().forward(embeddings, numbers).repeat(2)
+        logits = super().forward(embeddings, numbers)
+        if self.fault == "backward":
+            return logits.sigmoid().mul_(2)
+        return logits[:, None] if self.fault == "column" else logits.repeat(2)
 """
 
 
@@ -63,6 +66,14 @@ def test_a_bug_in_a_user_s_tower_ends_the_run_at_once_with_its_line(config, tmp_
     assert f"{tmp_path}/faulty.py:19" in last_line
     (kept,) = tracebacks(tmp_path)
     assert all("return self.deep(numbers)" in text for text in (kept, ended.stderr))
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"), [("column", r"must return \[B\].*:17"), ("backward", ":22")]
+)
+def test_so_does_one_that_shows_after_the_tower_has_returned(config, fault, said):
+    with pytest.raises(crossfuse.RunError, match=rf"Every run failed.*{said}\)"):
+        crossfuse.compare(config, [f"model.fault={fault}"], models=["faulty:Options"], seeds=1)
 
 
 def test_another_bug_is_tried_once_more(config, tmp_path, caplog):

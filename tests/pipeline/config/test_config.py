@@ -115,6 +115,8 @@ def test_the_resolved_config_loads_as_the_same(load, overrides):
         ("train.epochs=many", "train.epochs should be a valid integer, not 'many'"),
         ("train.learning_rate=inf", "finite"),
         ("train={epochs: 2, patience: 1}", "patience has no effect with train.epochs"),
+        ("speed.compile=auot", "true, auto or false"),
+        ("speed.cache=true", "must be a folder"),
         ("cluster.device=gpu", "'auto', 'cpu' or 'cuda'"),
         ("features.on.bins=4", "bins has no effect with encoding vocabulary"),
         ("features.on.encoding=log", "one of vocabulary, exact, hash"),
