@@ -33,7 +33,7 @@ fi
 # Most of a job's time goes on starting one process after another, so two testbeds share the cores.
 faults="test_drill or test_outages or test_nights"
 export OMP_WAIT_POLICY=PASSIVE
-on_a_testbed -k "$faults" &
+TESTBED=1 on_a_testbed -k "$faults" &
 status=0
 on_a_testbed -k "not ($faults)" || status=$?
 wait $! && exit $status

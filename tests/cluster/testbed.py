@@ -24,7 +24,9 @@ CLIENT = "10.77.0.1"
 ADDRESSES = {"head": "10.77.0.10", "host-a": "10.77.0.11", "host-b": "10.77.0.12"}
 DASHBOARD = f"http://{ADDRESSES['head']}:8265"
 MLFLOW = f"http://{CLIENT}:5000"
-S3 = f"http://{CLIENT}:8333"
+# SeaweedFS names its sockets in /tmp after its ports, so testbeds that run together need their own.
+PORTS = 8300 + 10 * int(os.environ.get("TESTBED", 0))
+S3 = f"http://{CLIENT}:{PORTS}"
 BUCKET = "clicks"
 # In the command lines of the processes that the tests kill.
 WORKER, DRIVER = "ray::RayTrainWorker", "-m crossfuse.jobs.remote"
@@ -127,8 +129,10 @@ class Testbed:
         (data / "users.json").write_text(json.dumps({"identities": [user]}))
         command = ["weed", "server", f"-dir={data}", f"-ip={CLIENT}", "-s3", "-volume.max=100"]
         command += [f"-s3.config={data}/users.json", "-master.volumeSizeLimitMB=256"]
+        servers = "s3", "master", "volume", "filer"
+        command += [f"-{server}.port={PORTS + n}" for n, server in enumerate(servers)]
         # Without its gRPC port spelt out, 4.18 reconnects to itself for ever, on a whole core.
-        command += [f"-master.peers={CLIENT}:9333.19333"]
+        command += [f"-master.peers={CLIENT}:{PORTS + 1}.{PORTS + 10_001}"]
         self._spawn("s3", [*command, "-master.telemetry=false"], self._base)
         self._await("s3", lambda: answers(S3))
 
