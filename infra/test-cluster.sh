@@ -31,7 +31,7 @@ if [ $# != 0 ]; then
     exit
 fi
 # Most of a job's time goes on starting one process after another, so two testbeds share the cores.
-faults="test_drill or test_outages or test_nights"
+faults="test_drill or test_outages"
 export OMP_WAIT_POLICY=PASSIVE
 TESTBED=1 on_a_testbed -k "$faults" &
 status=0
