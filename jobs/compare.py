@@ -18,6 +18,7 @@ from crossfuse.pipeline.storage.local_files import atomic_output, home
 from crossfuse.pipeline.studies.settings import combinations, parse_sweeps
 from crossfuse.pipeline.studies.statistics import held_out, measures
 from crossfuse.pipeline.studies.study import Study, Trial
+from crossfuse.pipeline.studies.trees import TREES, as_trees, has_trees, run_trees
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,8 @@ def compare(
     """Trains each model, for each value of each `sweep` (`KEY=A,B`), with so many seeds.
 
     A model ignores the keys of `model` that it lacks. Runs that an earlier call ended are not
-    repeated, unless `restart` is set. Nothing is registered.
+    repeated, unless `restart` is set. Nothing is registered. `trees` is LightGBM, which joins the
+    config's model by default if it is installed.
     """
     if min(seeds, parallel or 1) < 1 or parallel == 0:
         raise InputError("--seeds and --parallel must be at least 1.")
@@ -91,7 +93,12 @@ def compare(
     # Seed by seed, so that an interrupted study has something of every model.
     trials = [group.trials[seed] for seed in range(seeds) for group in groups]
     with study.tracked():
-        run_trials(study, trials, parallel)
+        networks = [trial for trial in trials if trial.data.config.model.type != TREES]
+        run_trials(study, networks, parallel)
+        beside = next((t for g in groups if g.name != TREES for t in g.finished), None)
+        for trial in trials:
+            if trial.data.config.model.type == TREES and trial.result is None:
+                run_trees(study, trial, beside)
         failures = {t.title: str(t.result.reason) for t in trials if t.result and t.result.reason}
         if not (groups := [group for group in groups if group.finished]):
             raise RunError(f"Every run failed. {next(iter(failures.values()))}")
@@ -121,8 +128,11 @@ def _plan(
     space, planned, used = parse_sweeps(sweep), {}, {"model.type"}
     section = overridden_tree(path, overrides).get("model")
     given = {f"model.{key}" for key in section} if isinstance(section, dict) else set()
+    with_trees = TREES in models or (not models and has_trees())
+    if with_trees and not has_trees():
+        raise InputError("The model `trees` needs LightGBM: pip install 'crossfuse[trees]'.")
     models = models or [load_config(path, overrides).model.type]
-    for model in models:
+    for model in (model for model in models if model != TREES):
         for setting in combinations(space, len(models) * seeds):
             changes = [*overrides, f"model.type={model}", *setting.overrides]
             config = load_config(path, changes, drops_foreign_keys=True)
@@ -133,11 +143,15 @@ def _plan(
     for key in (*space, *(override.partition("=")[0] for override in overrides)):
         if key.startswith("model.") and key not in used:
             raise InputError(f"{key} has no effect on {', '.join(models)}. Remove it.")
-    first, _ = next(iter(planned.values()))
+    if sweep and not planned:
+        raise InputError("--sweep has no effect on trees. Remove it.")
+    first = next(iter(planned.values()))[0] if planned else load_config(path, overrides)
     if any(key.startswith("data.train") for key in space) and not first.data.valid:
         raise InputError("To sweep data.train, set data.valid, so that every run has the same.")
     # Last, so that a mistyped command restarts nothing.
     study = Study("compare", first, restart)
+    if with_trees:
+        planned[TREES] = as_trees(study.config), _Group(TREES, {}, sorted(given), [])
     for name, (config, group) in planned.items():
         for seed in range(config.train.seed, config.train.seed + seeds):
             seeded = {"train": config.train.model_copy(update={"seed": seed})}

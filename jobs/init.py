@@ -4,17 +4,19 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
 from crossfuse.jobs.presets.preset import Preset, combined, day_splits
-from crossfuse.pipeline.data.features.target import Target, find_target
-from crossfuse.pipeline.data.loader.holdout import choose_holdout
+from crossfuse.pipeline.data.features.roles import check_columns
+from crossfuse.pipeline.data.features.target import Target, find_target, usual_loss
+from crossfuse.pipeline.data.loader.holdout import sample_times, start_of_latest
 from crossfuse.pipeline.data.loader.split import count_split
 from crossfuse.pipeline.data.profile.column_profile import ColumnProfile
 from crossfuse.pipeline.data.profile.columns import profile_columns
-from crossfuse.pipeline.data.sources.dataset import open_dataset, refuse_as_output
+from crossfuse.pipeline.data.profile.task_setup import Found
+from crossfuse.pipeline.data.sources.dataset import Dataset, open_dataset, refuse_as_output
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.metrics.catalog import Task
 from crossfuse.pipeline.storage.local_files import atomic_output
@@ -31,6 +33,8 @@ class InitResult:
     positive: str | None
     features: dict[str, str]
     left_out: dict[str, str]
+    time: str | None = None
+    group: str | None = None
 
 
 def init(
@@ -45,6 +49,7 @@ def init(
     positive: str | None = None,
     weight: str | None = None,
     time: str | None = None,
+    group: str | None = None,
     presets: Sequence[str] = (),
     force: bool = False,
 ) -> InitResult:
@@ -57,8 +62,8 @@ def init(
     if not labels or (preset.needs_text and not text):
         raise InputError(f"Name a column with {'--text' if labels else '--label'}.")
     for column in labels:
-        if column in (weight, time) or labels.count(column) > 1:
-            raise InputError(f"The label {column!r} is also the weight, the time or a label.")
+        if column in (weight, time, group) or labels.count(column) > 1:
+            raise InputError(f"The label {column!r} is also the weight, time, group or a label.")
     if preset.splits_by_day and time:
         raise InputError("The preset `days` makes the split, so --time has no effect. Remove it.")
     tasks: list[Task | None] = [task] if isinstance(task, str) else [*(task or ())]
@@ -71,23 +76,32 @@ def init(
     refuse_as_output((file.path for file in dataset.files), output)
     splits = day_splits(dataset) if preset.splits_by_day else {}
     dataset = open_dataset(splits["train"]) if splits else dataset
-    others = [find_target(dataset, c, task=t) for c, t in zip(labels[1:], tasks[1:], strict=True)]
-    target = find_target(dataset, labels[0], positive, weight, tasks[0], others)
+    further = zip(labels[1:], tasks[1:], strict=True)
+    others = [find_target(dataset, name, task=kind, may_be_null=True) for name, kind in further]
+    target = replace(
+        find_target(dataset, labels[0], positive, weight, tasks[0], others), group=group
+    )
+    check_columns(dataset, target.roles)
     if weight is not None or any(each.is_regression for each in target.each):
         # Reading them refuses the weights and numeric labels that training would.
         count_split(dataset, target)
     if time is not None:
-        choose_holdout(dataset, 0.1, time)
+        start_of_latest(sample_times(dataset, time), 0.1, time, dataset.name)
     # The rows that validate come after those that train, so their hours or weekdays may be new.
     left_out = [*ignore, *preset.ignore, *([time] if time and time not in keep else [])]
     kinds: dict[str, Any] = {c: kind for kind, columns in preset.kinds.items() for c in columns}
     kinds = {c: kinds[c] for c in kinds if c not in (*left_out, *labels)}
-    profiles = profile_columns(dataset, target, left_out, kinds | dict.fromkeys(text, "text"), keep)
+    kinds |= dict.fromkeys(text, "text")
+    found = profile_columns(dataset, target, left_out, kinds, keep, finds_task=True, time=time)
+    profiles, grouped = found.columns, Found(group, "as chosen") if group else found.group
+    timed = Found(time, "as chosen") if time else None if splits else found.time
     for feature in (profile.feature for profile in profiles):
+        if feature and feature["kind"] == "number" and preset.defaults:
+            feature.pop("min_count", None)
         if feature and feature["kind"] == "number" and preset.number_encoding:
             feature["encoding"] = preset.number_encoding
     location = absolute(os.fspath(data))
-    lines = _data_lines(location, splits, dataset.rows, target, time)
+    lines = _data_lines(location, splits, dataset, target, timed) + _task_lines(timed, grouped)
     contents = _config_text(location, lines, profiles, preset)
 
     path = Path(output)
@@ -102,11 +116,17 @@ def init(
         target.positive,
         {p.column: str(p.feature["kind"]) for p in profiles if p.feature},
         {p.column: p.note for p in profiles if not p.feature},
+        timed.column if timed else None,
+        grouped.column if grouped else None,
     )
 
 
 def _data_lines(
-    location: str, splits: Mapping[str, list[str]], rows: int, target: Target, time: str | None
+    location: str,
+    splits: Mapping[str, list[str]],
+    dataset: Dataset,
+    target: Target,
+    time: Found | None,
 ) -> list[str]:
     held_out = "the latest 10% of the rows" if time else "a stable 10% of the rows"
     lines = [
@@ -114,22 +134,42 @@ def _data_lines(
         for split, folders in splits.items()
         for line in (f"  {split}:", *(f"    - {_scalar(folder)}" for folder in folders))
     ] or [
-        f"  train: {_scalar(location)}  # {rows:,} rows",
+        f"  train: {_scalar(location)}  # {dataset.rows:,} rows",
         f"  # valid: PATH  # without it, {held_out} validate",
         "  # test: PATH",
     ]
     lines.append(f"  label: {_scalar(target.label)}")
     if target.positive is None or target.negative is None:
-        lines.append("  task: regression")
+        lines += ["  task: regression", f"  loss: {usual_loss(dataset, target.label)}"]
     else:
         other = _scalar(target.negative)
         lines.append(f"  positive: {_scalar(target.positive)}  # the other class is {other}")
     lines += ["  other_labels:"] if target.others else []
     for each in target.others:
-        task = f"positive: {_scalar(each.positive)}" if each.positive else "task: regression"
+        if each.positive:
+            task = f"positive: {_scalar(each.positive)}"
+        else:
+            task = f"task: regression, loss: {usual_loss(dataset, each.label)}"
         lines.append(f"    - {{label: {_scalar(each.label)}, {task}}}")
-    lines += [f"  weight: {_scalar(target.weight)}"] if target.weight else []
-    return lines + ([f"  time: {_scalar(time)}"] if time else [])
+    return lines + ([f"  weight: {_scalar(target.weight)}"] if target.weight else [])
+
+
+def _task_lines(time: Found | None, group: Found | None) -> list[str]:
+    lines = []
+    if group:
+        lines += [
+            "  # A group's rows stay in one split, and are ranked against each other.",
+            f"  group: {_scalar(group.column)}  # {group.reason}",
+        ]
+    if time:
+        lines += [
+            "  # The model will score later rows than it learns from, so the latest ones validate.",
+            f"  time: {_scalar(time.column)}  # {time.reason}",
+            "  # test_days: 7  # the last days test,",
+            "  # valid_days: 7  # and those before them validate",
+            "  # half_life_days: 90  # older rows weigh less",
+        ]
+    return lines
 
 
 def _config_text(
@@ -145,12 +185,17 @@ def _config_text(
     lines = [
         "# Change any key here, or when you train: crossfuse train CONFIG model.type=drim",
         "version: 1",
+        *(
+            [f"defaults: {preset.defaults}  # as the paper, without our additions"]
+            if preset.defaults
+            else []
+        ),
         f"name: {_scalar(_model_name(location))}  # the MLflow experiment and registered model",
         "",
         "data:",
         *data,
         "",
-        "# Kinds: id, ids (a list), number, vector, time and text. `size` is a table's most rows.",
+        "# Kinds: id, ids (a list), sequence, number, vector, time and text. `size` caps a table.",
         "features:",
         *(_feature_line(profile) for profile in profiles),
         "",

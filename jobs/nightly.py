@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from crossfuse.pipeline.config.defaults import LATEST
 from crossfuse.pipeline.config.file import load_config
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.nightly.catch_up import Request, catch_up
@@ -54,7 +55,8 @@ def nightly(
     """
     settings = load_config(config, overrides)
     last = _parse(date) if date else Calendar(settings).default_date(dt.datetime.now(dt.UTC))
-    request = Request(settings, last, _parse(since) if since else None, full)
+    configs = {n: load_config(config, overrides, defaults=n) for n in range(1, LATEST + 1)}
+    request = Request(configs, last, _parse(since) if since else None, full)
     check_config(settings, last)
     if request.since and request.since > last:
         raise InputError(f"--since {request.since} is after the date, {last}.")

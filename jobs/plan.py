@@ -90,13 +90,14 @@ def _described(
 def _stated_rows(config: Config) -> dict[str, int]:
     if config.features is None:
         raise InputError("With --no-data, the config must list its features.")
-    rows = {}
-    for column, feature in config.input_fields()[0].items():
+    rows, (fields, _) = {}, config.input_fields()
+    for column, feature in fields.items():
         if feature.encoding == "exact":
             raise InputError(f"Only the data can size the table of {column!r}. Drop --no-data.")
-        if feature.encoding in ("vocabulary", "hash", "bins"):
+        if feature.encoding in ("vocabulary", "hash", "bins", "piecewise"):
             is_binned = feature.kind == "number"
-            rows[column] = RESERVED_ROWS + feature.bins if is_binned else feature.size
+            size = fields[feature.table or column].size
+            rows[column] = RESERVED_ROWS + feature.bins if is_binned else size
     return rows
 
 

@@ -7,8 +7,10 @@ from crossfuse.pipeline.config.file import load_config, parse_config
 from crossfuse.pipeline.config.schema import Config
 from crossfuse.pipeline.driver import TrainResult, run_to_registry
 from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.tracking.registry import open_model
 from crossfuse.pipeline.tracking.run import folder_of_run
 from crossfuse.pipeline.tracking.store import is_embedded
+from crossfuse.pipeline.train.checkpoint.warm_start import staged_model
 from crossfuse.pipeline.train.run_record import StoredRun
 
 
@@ -21,7 +23,14 @@ def train(
     folder; the config may then be left out.
     """
     stored = _open_run(resume) if resume else None
-    return run_to_registry(_read_config(config, overrides, stored), stored)
+    settings = _read_config(config, overrides, stored)
+    has_begun = stored and (stored.record.outcome or staged_model(stored.folder.start))
+    if has_begun or not (model := settings.train.start_from):
+        return run_to_registry(settings, stored)
+    with open_model(model) as start:
+        if stored is None and config is not None:
+            settings = load_config(config, overrides, defaults=start.spec.defaults)
+        return run_to_registry(settings, stored, start)
 
 
 def _open_run(resume: str) -> StoredRun:
@@ -40,12 +49,15 @@ def _read_config(
     path: str | Path | None, overrides: Sequence[str], stored: StoredRun | None
 ) -> Config:
     if path is not None:
-        config = load_config(path, overrides)
+        defaults = stored.record.config["defaults"] if stored else None
+        config = load_config(path, overrides, defaults=defaults)
     elif stored is not None:
         config = parse_config(stored.record.config, overrides, "the run's config")
     else:
         raise InputError("Give a CONFIG to train, or --resume RUN.")
     if stored is not None:
-        config = config.keeping_norm_of(Config.model_validate(stored.record.config).model)
         stored.check_same_model(config)
+        # Those that the run found for itself. Another release might find others.
+        features = config.features or Config.model_validate(stored.record.config).features
+        config = config.model_copy(update={"features": features})
     return config

@@ -9,8 +9,10 @@ from crossfuse.models.dcn import DCNOptions
 from crossfuse.models.dcn_v2 import DCNV2Options
 from crossfuse.models.deep_crossing import DeepCrossingOptions
 from crossfuse.models.deepfm import DeepFMOptions
+from crossfuse.models.dlrm import DLRMOptions
 from crossfuse.models.dnn import DNNOptions
 from crossfuse.models.drim import DRIMOptions
+from crossfuse.models.experts import MMoEOptions, PLEOptions
 from crossfuse.models.ffm import FFMOptions
 from crossfuse.models.final_mlp import FinalMLPOptions
 from crossfuse.models.fm import FMOptions
@@ -38,6 +40,9 @@ CATALOG: dict[str, type[ModelOptions]] = {
     "dcn_v2": DCNV2Options,
     "drim": DRIMOptions,
     "final_mlp": FinalMLPOptions,
+    "dlrm": DLRMOptions,
+    "mmoe": MMoEOptions,
+    "ple": PLEOptions,
     "textcnn": TextCNNOptions,
     "lstm": LSTMOptions,
 }

@@ -13,6 +13,9 @@ from torch import Tensor
 from crossfuse.models.network import Network
 from crossfuse.models.options import ModelOptions, RowShape
 
+# The network's weights that are named after their field, and so need no moving.
+OF_ONE_FIELD = "ramps.", "attention."
+
 
 @dataclass(frozen=True)
 class FieldChange:
@@ -54,6 +57,8 @@ class FieldAxes:
         A new lookup's rows start near zero, so it changes no score at first. A new number doesn't
         either if `mute_numbers` zeroes the weights through which it joins the lookups.
         """
+        if name.startswith(OF_ONE_FIELD):
+            return old if old.shape == fresh.shape else fresh
         if self._change.is_none:
             return old
         is_old = torch.ones(fresh.shape, dtype=torch.bool)

@@ -1,5 +1,6 @@
 """What every model is told: the shape of a row, and the `model` section of the config."""
 
+import hashlib
 from dataclasses import asdict, dataclass, fields
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -22,12 +23,24 @@ class Field(NamedTuple):
     source: str
 
 
+class History(NamedTuple):
+    """A sequence that the lookup `target` attends over. The result joins the lookup `field`."""
+
+    field: int
+    target: int
+    length: int
+    has_transformer: bool
+
+
 @dataclass(frozen=True)
 class RowShape:
     """How many fields of a row are pooled table lookups, and how many are scaled numbers.
 
     After those lookups come `crosses`, which only the linear term reads, and then `sequences` of
-    tokens. `texts` are the places of the lookups that pool n-grams. `widths` has each lookup's.
+    tokens, of which the `histories` are first. `texts` are the places of the lookups that pool
+    n-grams, and `ramps` those of the piecewise-linear numbers. `widths` has each lookup's.
+
+    `losses` has each label's. `conditions` pairs a label with an earlier one that it must follow.
     """
 
     lookups: int
@@ -38,6 +51,10 @@ class RowShape:
     widths: tuple[int, ...] = ()
     labels: int = 1
     named: tuple[Field, ...] = ()
+    ramps: tuple[int, ...] = ()
+    histories: tuple[History, ...] = ()
+    losses: tuple[str, ...] = ()
+    conditions: tuple[tuple[int, int], ...] = ()
 
     def names(self, group: Group) -> list[str]:
         """A group's fields, in the order in which its tensor has them."""
@@ -139,12 +156,22 @@ class DeepOptions(EmbeddingOptions):
 
 
 @dataclass(frozen=True)
+class SharedTowersOptions(DeepOptions):
+    """Its towers are built once for all labels, and give [B, labels]."""
+
+
+@dataclass(frozen=True)
 class SequenceOptions(EmbeddingOptions):
     """Its towers also get each text's tokens [B, texts, L, D], and their counts [B, texts]."""
 
     embedding_dim: int = 64
     max_tokens: int = 256
     dropout: float = 0.5
+
+
+def weights_key(field: str) -> str:
+    """A field's name as a part of a parameter's, which can't hold every character."""
+    return hashlib.sha256(field.encode()).hexdigest()[:16]
 
 
 def effective_keys(options: ModelOptions) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import logging
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 
@@ -16,6 +16,7 @@ from crossfuse.pipeline.cluster.submitted_job import ACCEPTED
 from crossfuse.pipeline.config.schema import Config
 from crossfuse.pipeline.errors import DivergedError, InputError, OutageError, RunError
 from crossfuse.pipeline.reports.training_progress import TrainingDisplay
+from crossfuse.pipeline.serve.predictor import Predictor
 from crossfuse.pipeline.storage.checksummed import DamagedError
 from crossfuse.pipeline.storage.credentials import redacted
 from crossfuse.pipeline.storage.local_files import home, in_ray_job
@@ -28,6 +29,11 @@ from crossfuse.pipeline.tracking.run import TrackedRun
 from crossfuse.pipeline.tracking.store import is_embedded
 from crossfuse.pipeline.train.checkpoint.files import Checkpoint
 from crossfuse.pipeline.train.checkpoint.run_folder import TakenOverError
+from crossfuse.pipeline.train.checkpoint.warm_start import (
+    obstacle_to_warm_start,
+    stage_model,
+    staged_model,
+)
 from crossfuse.pipeline.train.events import Event, Incident, Metrics, Outcome, Started
 from crossfuse.pipeline.train.prepare import CheckedData, check_data
 from crossfuse.pipeline.train.run_record import StoredRun
@@ -50,8 +56,10 @@ class TrainResult:
     resumed_from: list[int]
 
 
-def run_to_registry(config: Config, stored: StoredRun | None = None) -> TrainResult:
-    """Starts a new run, or finishes the `stored` one."""
+def run_to_registry(
+    config: Config, stored: StoredRun | None = None, start: Predictor | None = None
+) -> TrainResult:
+    """Starts a new run, or finishes the `stored` one. `start` is the model to fine-tune."""
     is_new, data = stored is None, None
     config.warn_of_ignored_keys()
     if stored is None or stored.record.outcome is None:
@@ -59,9 +67,17 @@ def run_to_registry(config: Config, stored: StoredRun | None = None) -> TrainRes
         from crossfuse.pipeline.cluster.session import check_local_machine
 
         check_local_machine(data.config)
+        if start and (
+            why := obstacle_to_warm_start(start, data.config, data.splits["train"].target)
+        ):
+            raise InputError(f"train.start_from: this config can't go on from that model: {why}.")
         stored = stored or StoredRun.create(data, uses_mlflow_server=not is_embedded())
         stored.check_same_model(data.config)
         stored.adopt(data)
+        if config.train.start_from:
+            folder = stored.folder.start
+            staged = stage_model(start.path, folder) if start else staged_model(folder)
+            data = replace(data, warm_start=staged)
     return train_and_register(stored, data, config.tracking.wait_seconds, is_new)
 
 
@@ -189,6 +205,7 @@ def _remove_checkpoints(stored: StoredRun, outcome: Outcome) -> None:
     else:
         checkpoints.remove()
         stored.folder.spec.remove()
+        stored.folder.start.remove()
 
 
 @contextmanager

@@ -107,6 +107,42 @@ def catalog_config(folder, model, rows=600, **data):
     return folder / "config.yaml"
 
 
+def requests(count, seed=0, items=40, size=8):
+    """A ranking log, a request an hour. A click is likelier if the last visit is like the item.
+
+    `bought` follows a click and is null without one, and `spend` is mostly zero.
+    """
+    random, rows = np.random.default_rng(seed), count * size
+    request = np.arange(count).repeat(size)
+    visits = [random.integers(items, size=length) for length in random.integers(1, 9, size=count)]
+    item, price = random.integers(items, size=rows), random.lognormal(size=rows)
+    is_alike = np.array([own[-1] for own in visits])[request] % 4 == item % 4
+    click = random.logistic(size=rows) < 3 * is_alike - np.log(price) - 1.5
+    bought = click & (random.logistic(size=rows) < 2 * (item % 2) - 1)
+    return pa.table(
+        {
+            "request_id": [f"{seed}-{n}" for n in request],
+            "time": pa.array(1_767_225_600 + 3600 * request, pa.timestamp("s")),
+            "user": random.integers(30, size=count)[request].astype(str),
+            "visits": [[f"i{n}" for n in visits[own]] for own in request],
+            "item": [f"i{n}" for n in item],
+            "price": price,
+            "click": click,
+            "bought": pa.array(bought, mask=~click),
+            "spend": bought * price * random.lognormal(size=rows),
+        }
+    )
+
+
+def request_config(folder, count=200, **data):
+    features = {"user": "id", "item": "id", "price": "number"}
+    features["visits"] = {"kind": "sequence", "target": "item", "length": 6}
+    for seed, (split, size) in enumerate({"train": count, "valid": 60, "test": 60}.items()):
+        data.setdefault(split, write(folder / split, requests(size, seed), row_group_size=250))
+    data = {key: value for key, value in data.items() if value is not None}
+    return write_config(folder, features, group="request_id", **data)
+
+
 def make_setup(config, *overrides):
     data = check_data(load_config(config, [f"checkpoint.path={config.parent}/runs", *overrides]))
     return fitted_setup(StoredRun.create(data, uses_mlflow_server=False), data)

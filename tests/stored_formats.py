@@ -31,6 +31,7 @@ EVERY_FEATURE = FEATURES | {
     "path": {"kind": "ids", "separator": "|"},
     "time": "time",
     "place": {"kind": "vector", "length": 2},
+    "visits": {"kind": "sequence", "target": "site", "length": 3, "transformer": True},
 }
 
 
@@ -39,6 +40,7 @@ def every_kind(count, seed):
     added = {
         "order": random.integers(30, size=count) + 2**60,
         "last_site": rows["site"].take(random.permutation(count)),
+        "visits": [[f"site-{n}" for n in own] for own in random.integers(20, size=(count, 4))],
         "path": [f"{a}|{b}" for a, b in random.integers(5, size=(count, 2))],
         "time": pa.array(random.integers(10**9, size=count), pa.timestamp("s", "UTC")),
         "place": random.normal(size=(count, 2)).tolist(),
@@ -81,7 +83,7 @@ def store_interrupted_run(folder):
 
 def store_nights(root):
     """Two days are learnt and the third is skipped. The fourth waits for a later release."""
-    days, config = Days(root / "days", 3000), root / "nightly.yaml"
+    days, config = Days(root / "days", 6000), root / "nightly.yaml"
     for number in range(1, 5):
         for path in days.write(number).iterdir():
             # A day's stamp has its files' times, of which an archive keeps whole seconds.
@@ -91,7 +93,8 @@ def store_nights(root):
     small += ["train.batch_size=128", "train.precision=float32"]
     config.write_text(yaml.safe_dump(load_config(config, small).resolved(), sort_keys=False))
     crossfuse.nightly(config, date=day(1))
-    assert crossfuse.nightly(config, date=day(2), skip=[day(3)]).status == "promoted"
+    night = crossfuse.nightly(config, date=day(2), skip=[day(3)])
+    assert night.status == "promoted", night.reason
     crossfuse.export("models:/ads@champion", root / "export", onnx=False)
     crossfuse.export("models:/ads@champion", root / "int8", onnx=False, int8=True)
     rows = days.clicks(4)[:20]

@@ -91,6 +91,7 @@ def init(
     positive: Annotated[Word, option("CLASS", "Default: 1, true or yes, else the rarer.")] = None,
     weight: Annotated[Word, option("COL", "Each row's weight.")] = None,
     time: Annotated[Word, option("COL", "Validate on the latest rows by this column.")] = None,
+    group: Annotated[Word, option("COL", "The request, order or session of each row.")] = None,
     presets: Annotated[
         list[str] | None,
         Option(
@@ -228,6 +229,7 @@ def evaluate(model: Model, data: Data, as_json: Json = False) -> None:
 for command in (
     data_commands.predict,
     data_commands.export,
+    data_commands.embeddings,
     study_commands.compare,
     study_commands.tune,
     study_commands.explain,

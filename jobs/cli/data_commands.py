@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Context, Option
 
 import crossfuse
-from crossfuse.jobs.cli.options import Json, Model, Word, Words, given, option, run
+from crossfuse.jobs.cli.options import Data, Json, Model, Word, Words, given, option, run
 from crossfuse.jobs.cli.summaries import command
 from crossfuse.pipeline.reports.text import counted, size, table
 
 if TYPE_CHECKING:
     from crossfuse.jobs.convert import ConvertResult
+    from crossfuse.jobs.embeddings import EmbeddingsResult
     from crossfuse.jobs.export import ExportResult
     from crossfuse.jobs.predict import PredictResult
 
@@ -88,6 +89,19 @@ def export(
     run(lambda: crossfuse.export(**given(context)), of_export, as_json)
 
 
+def embeddings(
+    context: Context,
+    model: Model,
+    data: Data,
+    column: Annotated[str, option("COL", "A feature of ids.")],
+    output: Annotated[str, Option("--output", "-o", metavar="OUT", help="The file to write.")],
+    force: Annotated[bool, Option("--force", help="Replace OUT if it exists.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Write each distinct id of a column with its vector, as Parquet."""
+    run(lambda: crossfuse.embeddings(**given(context)), of_embeddings, as_json)
+
+
 def _with_columns(context: Context) -> dict[str, Any]:
     names = context.params["columns"]
     return given(context) | {"columns": [n.strip() for n in names.split(",")] if names else ()}
@@ -107,6 +121,13 @@ def of_convert(result: "ConvertResult") -> str:
 
 def of_predict(result: "PredictResult") -> str:
     return f"Wrote {counted(result.rows, 'score')} to {result.output}."
+
+
+def of_embeddings(result: "EmbeddingsResult") -> str:
+    wrote = f"Wrote {counted(result.ids, 'vector')} of {result.width} numbers to {result.output}."
+    return wrote + (
+        f" The model doesn't know {result.unseen:,} of the ids." if result.unseen else ""
+    )
 
 
 def of_export(result: "ExportResult") -> str:

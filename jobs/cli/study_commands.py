@@ -38,7 +38,7 @@ def compare(
     context: Context,
     config: ConfigFile,
     overrides: Overrides = None,
-    models: Annotated[str, Option(metavar="A,B", help="Default: the config's model.")] = "",
+    models: Annotated[str, Option(metavar="A,B", help="Default: the config's, and trees.")] = "",
     seeds: Annotated[int, Option(help="Runs of each model.")] = 3,
     sweep: Sweep = None,
     parallel: Parallel = None,
@@ -87,7 +87,8 @@ def explain(
 
 
 def of_compare(result: "CompareResult", config: str, overrides: Sequence[str]) -> str:
-    metrics = list(result.entries[0].metrics)[:2]
+    metrics = list(result.entries[0].metrics)
+    metrics = metrics[:2] + [name for name in metrics if name == "group_auc"]
     titles = [title for name in metrics for title in (f"{result.split} {name}", "less the best's")]
     rows = [["model", "seeds", *titles, "parameters", "rows/s"]]
     for entry in result.entries:
@@ -97,7 +98,8 @@ def of_compare(result: "CompareResult", config: str, overrides: Sequence[str]) -
             figures += [_interval(entry.metrics[name]), gap]
         sizes = f"{entry.parameters:,}", f"{entry.rows_per_second:,.0f}"
         rows.append([entry.name, str(len(entry.run_ids)), *figures, *sizes])
-    best = result.entries[0]
+    best = next((entry for entry in result.entries if entry.model != "trees"), result.entries[0])
+    advice = "Train the best" if best.name == result.best else "Train the best network"
     settings = [
         *overrides,
         f"model.type={best.model}",
@@ -112,7 +114,11 @@ def of_compare(result: "CompareResult", config: str, overrides: Sequence[str]) -
             f"The order is by validation. The intervals are 95%, over {seeds}the rows.",
             *(f"{title} failed: {reason}" for title, reason in result.failures.items()),
             f"Plot: {result.plot or 'none'}",
-            f"Train the best: {command('train', config, *settings)}",
+            *(
+                []
+                if best.model == "trees"
+                else [f"{advice}: {command('train', config, *settings)}"]
+            ),
         ]
     )
 

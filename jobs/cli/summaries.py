@@ -31,6 +31,8 @@ def of_init(result: "InitResult") -> str:
         f"Wrote {result.config}: {counted(len(result.features), 'feature')}, "
         f"{counted(result.rows, 'row')}, {task}."
     ]
+    lines += [f"The latest rows by {result.time!r} validate."] if result.time else []
+    lines += [f"Rows are ranked within each {result.group!r}."] if result.group else []
     lines += [f"Left out {column!r}: {reason}." for column, reason in result.left_out.items()]
     return "\n".join([*lines, f"Next: {command('train', result.config)}"])
 
@@ -183,8 +185,8 @@ def of_demo(result: "DemoResult") -> str:
 
 
 def _metrics_table(columns: Mapping[str, Mapping[str, float | None]]) -> str:
-    names = next(iter(columns.values()))
-    rows = [[name, *(figure(column[name]) for column in columns.values())] for name in names]
+    names = dict.fromkeys(name for column in columns.values() for name in column)
+    rows = [[name, *(figure(column.get(name)) for column in columns.values())] for name in names]
     return table([["", *columns], *rows])
 
 

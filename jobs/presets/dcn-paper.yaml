@@ -1,4 +1,5 @@
 # The DCN paper's setting for Criteo.
+defaults: 1
 number_encoding: log
 model:
   type: dcn

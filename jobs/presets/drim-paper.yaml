@@ -1,4 +1,5 @@
 # The DRIM paper's setting for Criteo. The widths of its layers are ours.
+defaults: 1
 model:
   type: drim
   cin_layers: [200, 200, 200]

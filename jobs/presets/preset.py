@@ -23,6 +23,7 @@ class Preset:
     ignore: list[str] = field(default_factory=list)
     kinds: dict[str, list[str]] = field(default_factory=dict)
     number_encoding: str | None = None
+    defaults: int | None = None
     needs_text: bool = False
     splits_by_day: bool = False
     model: dict[str, Any] = field(default_factory=dict)

@@ -81,7 +81,8 @@ def eager_torchrec(setting: Setting, model: str) -> Work:
     from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
     from torchrec.distributed import DistributedModelParallel
 
-    from crossfuse.models.network import Inputs, Network
+    from crossfuse.models.inputs import Inputs
+    from crossfuse.models.network import Network
     from crossfuse.pipeline.bench.ours import join_group
     from crossfuse.pipeline.bench.workload import config_tree
     from crossfuse.pipeline.config.schema import Config

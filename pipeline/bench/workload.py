@@ -62,6 +62,8 @@ def config_tree(setting: Setting, model: str, table_scale: int | None = 1) -> di
     if model == "dcn":
         speed |= {"triton": False, "fused_cin": False}
     return {
+        # The peers have none of the later additions either.
+        "defaults": 1,
         "name": "bench",
         "data": {"label": "click"} | {split: str(setting.clicks(split)) for split in STEPS},
         "features": features,

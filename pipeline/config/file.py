@@ -22,13 +22,21 @@ from crossfuse.pipeline.system import limits
 
 # Two spellings of one setting, so an override of either replaces both.
 NORM_KEYS = "norm", "batch_norm"
+_ALIKE_KINDS = {"id", "ids"}, {"ids", "sequence"}
 
 
 def load_config(
-    path: str | Path, overrides: Sequence[str] = (), drops_foreign_keys: bool = False
+    path: str | Path,
+    overrides: Sequence[str] = (),
+    drops_foreign_keys: bool = False,
+    defaults: int | None = None,
 ) -> Config:
-    """With `drops_foreign_keys`, keys of `model` that only other model types use are removed."""
+    """With `drops_foreign_keys`, keys of `model` that only other model types use are removed.
+
+    `defaults` is the value of that key, unless the config has its own.
+    """
     tree = overridden_tree(path, overrides)
+    tree["defaults"] = tree.get("defaults") or defaults
     if drops_foreign_keys and isinstance(section := tree.get("model"), dict):
         with suppress(ValueError):
             options = model_options_class(section.get("type", DCNOptions.type))
@@ -94,9 +102,14 @@ def _apply(tree: dict[str, Any], override: str) -> None:
         raise InputError(f"{key}: the config has no such feature.{did_you_mean(last, section)}")
     is_kind = parents[:1] == ["features"] and len(parents) == 2 and last == "kind"
     old_kind = section.get("kind")
-    if is_kind and old_kind != value and {str(old_kind), str(value)} - {"id", "ids"}:
-        # But for ids and lists of them, kinds share few keys, so the old kind's go with it.
+    kinds = {str(old_kind), str(value)}
+    if is_kind and old_kind != value and not any(kinds <= alike for alike in _ALIKE_KINDS):
+        # Other kinds share few keys, so the old kind's go with it.
         section.clear()
+    if is_kind and value == "sequence":
+        # It takes its target's table.
+        for key in ("size", "encoding", "min_count"):
+            section.pop(key, None)
     if parents == ["model"] and last in NORM_KEYS and value is not None:
         for other in NORM_KEYS:
             section.pop(other, None)

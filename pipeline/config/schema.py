@@ -15,17 +15,17 @@ from crossfuse.models.options import (
     SequenceOptions,
     effective_keys,
 )
+from crossfuse.pipeline.config.defaults import FIRST_TRAIN, LATEST, with_first_encoding
 from crossfuse.pipeline.config.model import ModelConfig
 from crossfuse.pipeline.config.nightly import ChecksConfig, GateConfig, NightlyConfig
-from crossfuse.pipeline.config.section import Section, one_or_more
+from crossfuse.pipeline.config.section import Location, Section, one_or_more
 from crossfuse.pipeline.data.features.derived import Derived
 from crossfuse.pipeline.data.features.fields import input_fields
 from crossfuse.pipeline.data.features.kinds import FeatureConfig, Sharding
 from crossfuse.pipeline.errors import did_you_mean
-from crossfuse.pipeline.metrics.catalog import MONITORS, Task
-from crossfuse.pipeline.storage.locations import absolute, is_remote
+from crossfuse.pipeline.metrics.catalog import MONITORS, Loss, Task
+from crossfuse.pipeline.storage.locations import is_remote
 
-Location = Annotated[str, pydantic.Field(min_length=1), pydantic.AfterValidator(absolute)]
 Locations = Annotated[list[Location], one_or_more, pydantic.Field(min_length=1)]
 # `auto` is held as None, so that a switch is true only if the user has switched it on.
 Switch = Annotated[
@@ -35,13 +35,25 @@ Switch = Annotated[
 ]
 
 
+# A trained table would lose what it knows under a new one's rate and penalty.
+FINE_TUNING_FACTORS = {"table_learning_rate": 0.25, "table_l2": 0.1}
+DAY_KEYS = "train_days", "valid_days", "test_days", "half_life_days"
+
 log = logging.getLogger(__name__)
+
+
+def _idle_in(task: Task | None) -> dict[str, str]:
+    keys = {"regression": ["positive", "given"], "classification": ["loss"], None: []}[task]
+    return dict.fromkeys(keys, f"in a {task}")
 
 
 class OtherLabel(Section):
     label: str
     task: Task | None = None
     positive: str | None = None
+    loss: Loss | None = None
+    loss_weight: pydantic.PositiveFloat = 1.0
+    given: str | None = None
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -49,7 +61,7 @@ class OtherLabel(Section):
         return {"label": value} if isinstance(value, str) else value
 
     def idle_keys(self) -> dict[str, str]:
-        return {"positive": "in a regression"} if self.task == "regression" else {}
+        return _idle_in(self.task)
 
 
 class DataConfig(Section):
@@ -60,8 +72,14 @@ class DataConfig(Section):
     other_labels: Annotated[list[OtherLabel], one_or_more] = []  # noqa: RUF012
     task: Task | None = None
     positive: str | None = None
+    loss: Loss | None = None
     weight: str | None = None
+    group: str | None = None
     time: str | None = None
+    train_days: pydantic.PositiveInt | None = None
+    valid_days: pydantic.PositiveInt | None = None
+    test_days: pydantic.PositiveInt | None = None
+    half_life_days: pydantic.PositiveFloat | None = None
     valid_share: float = pydantic.Field(0.1, gt=0, lt=1)
     keep_negatives: float = pydantic.Field(1.0, gt=0, le=1)
     fit_rows: pydantic.PositiveInt = 20_000_000
@@ -72,9 +90,21 @@ class DataConfig(Section):
     def labels(self) -> list[str]:
         return [self.label, *(other.label for other in self.other_labels)]
 
+    @property
+    def counts_days(self) -> bool:
+        return any(getattr(self, key) for key in DAY_KEYS)
+
     def idle_keys(self) -> dict[str, str]:
-        idle = dict.fromkeys(["valid_share", "time"] if self.valid else [], "with data.valid")
-        return idle | ({"positive": "in a regression"} if self.task == "regression" else {})
+        idle = {"valid_share": "with data.valid_days"} if self.valid_days else {}
+        idle |= dict.fromkeys(
+            ["valid_share", "valid_days"] if self.valid else [], "with data.valid"
+        )
+        idle |= {"test_days": "with data.test"} if self.test else {}
+        return (
+            idle
+            | _idle_in(self.task)
+            | dict.fromkeys([] if self.time else DAY_KEYS, "without data.time")
+        )
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -88,6 +118,7 @@ class TrainConfig(Section):
     epochs: pydantic.PositiveInt | None = None
     max_epochs: pydantic.PositiveInt = 30
     patience: pydantic.PositiveInt = 3
+    validations_per_epoch: pydantic.PositiveInt | Literal["auto"] = "auto"
     monitor: Literal[*chain(*MONITORS.values())] | None = None  # type: ignore[valid-type]
     batch_size: pydantic.PositiveInt | None = None
     seed: int = pydantic.Field(default=0, ge=0, lt=1 << 32)
@@ -97,13 +128,16 @@ class TrainConfig(Section):
     table_learning_rate: pydantic.PositiveFloat = 0.02
     table_l2: pydantic.NonNegativeFloat = 0.1
     table_l2_rows: pydantic.PositiveInt | None = None
+    averaging: float = pydantic.Field(0.1, ge=0, le=1)
+    start_from: str | None = None
     clip_norm: pydantic.NonNegativeFloat = 100.0
     schedule: Literal["plateau", "cosine", "constant"] = "plateau"
     warmup_steps: pydantic.NonNegativeInt = 0
     precision: Literal["auto", "float32", "tf32", "bfloat16"] = "auto"
 
     def idle_keys(self) -> dict[str, str]:
-        return dict.fromkeys(["max_epochs", "patience"] if self.epochs else [], "with train.epochs")
+        stopping = ["max_epochs", "patience", "validations_per_epoch"]
+        return dict.fromkeys(stopping if self.epochs else [], "with train.epochs")
 
 
 class ClusterConfig(Section):
@@ -154,10 +188,11 @@ class TrackingConfig(Section):
 
 class Config(Section):
     version: int = 1
+    defaults: int = pydantic.Field(LATEST, ge=1, le=LATEST)
     name: str
     data: DataConfig
     features: dict[str, FeatureConfig] | None = None
-    model: ModelConfig = DCNOptions()
+    model: ModelConfig = pydantic.Field(default=DCNOptions(), validate_default=True)
     train: TrainConfig = pydantic.Field(default={}, validate_default=True)
     cluster: ClusterConfig = ClusterConfig()
     speed: SpeedConfig = SpeedConfig()
@@ -165,7 +200,7 @@ class Config(Section):
     tracking: TrackingConfig = TrackingConfig()
     nightly: NightlyConfig = NightlyConfig()
     checks: ChecksConfig = ChecksConfig()
-    gate: GateConfig = GateConfig()
+    gate: GateConfig = pydantic.Field(default=GateConfig(), validate_default=True)
 
     def resolved(self) -> dict[str, Any]:
         """Every key that has an effect, with its value: a config that repeats this run."""
@@ -174,33 +209,33 @@ class Config(Section):
         sections += [(entry, tree["features"][c]) for c, entry in (self.features or {}).items()]
         for section, values in sections:
             for key in section.idle_keys():
-                del values[key]
+                values.pop(key, None)
         return tree
 
     def warn_of_ignored_keys(self) -> None:
         """Stored configs hold these keys, so they can't be refused. A default gets no warning."""
-        ignored = []
+        ignored, features = [], self.features or {}
         if isinstance(self.model, SequenceOptions):
-            usual, features = FeatureConfig.model_fields["ngrams"].default, self.features or {}
+            usual = FeatureConfig.model_fields["ngrams"].default
             ignored += [f"features.{c}.ngrams" for c in features if features[c].ngrams != usual]
         if not self.model.lookup_width(1, RowShape(1, 0)):
             changed = self.train.model_dump(exclude_defaults=True)
             keys = [key for key in ("table_l2", "table_l2_rows") if key in changed]
             ignored += [f"train.{key}" for key in keys]
+            ignored += [f"features.{c}.transformer" for c in features if features[c].transformer]
+        if self.data.time and self.data.valid and not self.data.counts_days:
+            log.warning("data.time has no effect with data.valid.")
         for key in ignored:
             log.warning(f"{key} has no effect with model.type {self.model.type}.")
 
     def input_fields(self) -> tuple[dict[str, FeatureConfig], tuple[Derived, ...]]:
         return input_fields(self.features or {}, self.model, self.cluster.sharding)
 
-    def keeping_norm_of(self, earlier: ModelOptions) -> Self:
-        """Keeps an earlier model's batch norm, unless this config names a norm."""
-        model = self.model
-        if not (isinstance(model, DeepOptions) and model.has_default_norm):
-            return self
-        if earlier.type != model.type or not effective_keys(earlier).get("batch_norm"):
-            return self
-        return self.model_copy(update={"model": replace(model, batch_norm=True)})
+    @property
+    def has_sequences(self) -> bool:
+        kinds = {feature.kind for feature in (self.features or {}).values()}
+        attends = "sequence" in kinds and self.model.lookup_width(1, RowShape(1, 0)) > 0
+        return attends or isinstance(self.model, SequenceOptions)
 
     @pydantic.field_validator("version")
     @classmethod
@@ -223,17 +258,43 @@ class Config(Section):
     def _model_sets_defaults(cls, keys: Any, known: pydantic.ValidationInfo) -> Any:
         if not isinstance(keys, dict) or "model" not in known.data:
             return keys
-        defaults = known.data["model"].training_defaults()
-        return keys | {key: value for key, value in defaults.items() if keys.get(key) is None}
+        keys = {k: v for k, v in keys.items() if v is not None or k not in TrainConfig.model_fields}
+        defaults: dict[str, Any] = dict(FIRST_TRAIN if known.data.get("defaults") == 1 else {})
+        defaults |= known.data["model"].training_defaults()
+        if "start_from" in keys:
+            for key, factor in FINE_TUNING_FACTORS.items():
+                defaults[key] = factor * defaults.get(key, TrainConfig.model_fields[key].default)
+        if "epochs" in keys:
+            defaults.pop("validations_per_epoch", None)
+        elif "patience" in keys:
+            # Those who set it alone mean epochs.
+            defaults["validations_per_epoch"] = 1
+        return defaults | keys
+
+    @pydantic.field_validator("model")
+    @classmethod
+    def _first_norm(cls, model: ModelOptions, known: pydantic.ValidationInfo) -> ModelOptions:
+        is_open = isinstance(model, DeepOptions) and model.has_default_norm
+        if is_open and known.data.get("defaults") == 1 and "batch_norm" not in model.idle_keys():
+            return replace(model, batch_norm=True)  # type: ignore[call-arg]
+        return model
+
+    @pydantic.field_validator("gate")
+    @classmethod
+    def _gate_takes_the_group(cls, gate: GateConfig, known: pydantic.ValidationInfo) -> GateConfig:
+        group = gate.group or getattr(known.data.get("data"), "group", None)
+        return gate if group == gate.group else gate.model_copy(update={"group": group})
 
     @pydantic.field_validator("features", mode="before")
     @classmethod
-    def _drop_switched_off(cls, features: Any) -> Any:
+    def _drop_switched_off(cls, features: Any, known: pydantic.ValidationInfo) -> Any:
         if not isinstance(features, dict):
             return features
         kept = {column: feature for column, feature in features.items() if feature is not None}
         if not kept:
             raise ValueError("list at least one column")
+        if known.data.get("defaults") == 1:
+            return {column: with_first_encoding(feature) for column, feature in kept.items()}
         return kept
 
     @pydantic.model_validator(mode="after")
@@ -244,10 +305,17 @@ class Config(Section):
                 raise ValueError(
                     f"the label {label!r} is also listed under features; remove it there"
                 )
-            if label in (self.data.weight, self.data.time):
-                raise ValueError(f"the label {label!r} can't also be data.weight or data.time")
+            if label in (self.data.weight, self.data.time, self.data.group):
+                raise ValueError(f"the label {label!r} can't also be data.weight, time or group")
             if labels.count(label) > 1:
                 raise ValueError(f"the label {label!r} is listed twice")
+        for place, other in enumerate(self.data.other_labels, 1):
+            if other.given not in (None, *labels[:place]):
+                raise ValueError(f"the `given` of {other.label!r} must be a label listed before it")
+        if self.data.group in (self.features or {}):
+            raise ValueError(
+                f"data.group, {self.data.group!r}, can't be a feature; remove it there"
+            )
         return self
 
     @pydantic.model_validator(mode="after")
@@ -260,6 +328,12 @@ class Config(Section):
                 raise ValueError(
                     f"features.{column}.table must name another feature of ids that has its own "
                     f"table, not {feature.table!r}.{did_you_mean(feature.table, owners)}"
+                )
+            singles = [c for c, f in ids.items() if f.kind == "id"]
+            if feature.target is not None and feature.target not in singles:
+                raise ValueError(
+                    f"features.{column}.target must name a feature of kind id, not "
+                    f"{feature.target!r}.{did_you_mean(feature.target, singles)}"
                 )
         return self
 
@@ -283,8 +357,10 @@ class Config(Section):
             if getattr(self.speed, key) and not has_cin:
                 raise ValueError(f"speed.{key} has no effect without a CIN of two layers or more")
         for key in ("compile", "cuda_graphs"):
-            if getattr(self.speed, key) and isinstance(self.model, SequenceOptions):
-                raise ValueError(f"speed.{key} needs batches of one shape; texts vary in length")
+            if getattr(self.speed, key) and self.has_sequences:
+                raise ValueError(
+                    f"speed.{key} needs batches of one shape; sequences vary in length"
+                )
         return self
 
     def chosen_shardings(self) -> dict[str, Sharding]:

@@ -1,10 +1,13 @@
 """What every section of the config has in common."""
 
 from collections.abc import Container, Mapping
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from crossfuse.pipeline.storage.locations import absolute
+
+Location = Annotated[str, Field(min_length=1), AfterValidator(absolute)]
 one_or_more = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from crossfuse.models.network import Inputs
+from crossfuse.models.inputs import Inputs
 from crossfuse.pipeline.serve.predictor import Predictor
 
 # Values in one call of the network.
@@ -25,8 +25,9 @@ class FieldSwaps:
         places = torch.tensor([self.fields.index(owner) for owner in owners])
         lookups = shape.bags + shape.sequences
         # For each of the inputs, the player of each of its fields.
+        numbers = torch.cat([places[lookups:], places[[*shape.ramps]]])
         self._owners = Inputs(
-            places[: shape.bags], places[:lookups], places[lookups:], places[shape.bags : lookups]
+            places[: shape.bags], places[:lookups], numbers, places[shape.bags : lookups]
         )
 
     def values(self, own: Tensor, others: Tensor, is_own: Tensor) -> Tensor:
@@ -41,12 +42,14 @@ class FieldSwaps:
                 values[sources[:, owners], torch.arange(len(owners))]
                 for values, owners in zip(self._rows, self._owners, strict=True)
             )
-            outputs.append(self._network(Inputs(*mixed))[:, self._label])
+            outputs.append(self._network.predict(Inputs(*mixed))[:, self._label])
         return torch.cat(outputs).view(len(own), sets).double()
 
     def parts(self, own: Tensor) -> dict[str, Tensor]:
         """What each tower, and the linear term, adds to each row's output."""
         arguments, linear = self._network.divided(Inputs(*(values[own] for values in self._rows)))
-        towers = self._network.towers[self._label]
+        is_shared = self._network.shares_towers
+        towers = self._network.towers[0 if is_shared else self._label]
         named = getattr(towers, "parts", lambda *inputs: {"towers": towers(*inputs)})(*arguments)
+        named = {k: v[:, self._label] for k, v in named.items()} if is_shared else named
         return {k: v.double() for k, v in (named | {"linear term": linear[:, self._label]}).items()}

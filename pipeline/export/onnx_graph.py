@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from crossfuse.models.network import Inputs
+from crossfuse.models.inputs import Inputs
 from crossfuse.pipeline.errors import InputError, RunError
 from crossfuse.pipeline.export.onnx_inputs import PADDING, input_of, onnx_inputs
 from crossfuse.pipeline.serve.predictor import Predictor, answer_names
@@ -89,7 +89,7 @@ class _Graph(nn.Module):
         self.tables = nn.ModuleList(_Table(table, own.table_rows) for table, own in pairs)
 
     def forward(self, *values: Tensor) -> tuple[Tensor, ...]:
-        outputs = self.network(self._look_up(dict(zip(self._names, values, strict=True))))
+        outputs = self.network.predict(self._look_up(dict(zip(self._names, values, strict=True))))
         answers = []
         for place, (_, decision) in enumerate(answer_names(self._predictor.target)):
             own = outputs[:, place]
@@ -134,7 +134,7 @@ def _made_up(predictor: Predictor, rows: int, longest: int) -> pa.RecordBatch:
         ids = pa.array(random.integers(encoder.table_rows, size=lengths.sum(), dtype=np.int32))
         offsets = np.append(0, lengths.cumsum())
         columns.append(pa.LargeListArray.from_arrays(offsets, ids) if is_list else ids)
-    for _ in predictor.encoders.scaled:
+    for _ in (*predictor.encoders.scaled, *predictor.encoders.piecewise):
         numbers = np.where(random.random(rows) < 0.2, np.nan, random.normal(size=rows))
         columns.append(pa.array(numbers.astype(np.float32)))
     return pa.record_batch(columns, [str(place) for place in range(len(columns))])

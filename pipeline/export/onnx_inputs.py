@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from crossfuse.pipeline.data.features.encoders import EncodedRows, Encoders
+from crossfuse.pipeline.data.features.encoded_rows import EncodedRows
+from crossfuse.pipeline.data.features.encoders import Encoders
 from crossfuse.pipeline.serve.model_spec import ENCODERS_FILE, FORMAT, ModelSpec, encoder_entries
 
 PADDING = -1
@@ -42,9 +43,12 @@ def specification(spec: ModelSpec, folder: str) -> dict[str, Any]:
     encoders, fields = spec.encoders, []
     entries, arrays = encoder_entries(encoders)
     derived = {made.column: asdict(made) for made in encoders.derived}
+    positions = [encoder.column for encoder in encoders.piecewise]
     for place, (entry, (name, column)) in enumerate(zip(entries, input_of(encoders), strict=True)):
         own = {key.partition(".")[2]: key for key in arrays if key.startswith(f"{place}.")}
         own.pop("frequencies", None)
+        if entry["column"] in positions:
+            entry["position_column"] = len(encoders.scaled) + positions.index(entry["column"])
         made = derived.get(entry["column"])
         fields.append({"input": name, "input_column": column, **entry, **own, "derived": made})
     return {"format": FORMAT, "arrays": f"{folder}/{ENCODERS_FILE}", "fields": fields}

@@ -4,6 +4,7 @@ from collections.abc import Container
 from typing import Literal
 
 Task = Literal["classification", "regression"]
+Loss = Literal["squared", "tweedie", "log"]
 
 TITLES = {
     "logloss": "log loss",
@@ -11,11 +12,13 @@ TITLES = {
     "mae": "MAE",
     "auc": "AUC",
     "group_auc": "group AUC",
+    "ndcg": "NDCG@10",
     "calibration": "calibration",
 }
+GROUP_METRICS = "group_auc", "ndcg"
 LOWER_IS_BETTER = "logloss", "rmse", "mae"
 # The values of `train.monitor` for each task. The first is the default.
-MONITORS = {"classification": ("logloss", "auc"), "regression": ("rmse", "mae")}
+MONITORS = {"classification": ("logloss", "auc", *GROUP_METRICS), "regression": ("rmse", "mae")}
 
 
 def loss_name(metrics: Container[str]) -> str:

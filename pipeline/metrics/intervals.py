@@ -15,6 +15,8 @@ import numpy as np
 from crossfuse.pipeline.metrics.mergeable import sigmoid
 
 CONFIDENCE = 0.95
+# NDCG counts a group's first ten rows.
+_DISCOUNTS = np.append(1 / np.log2(np.arange(2, 12)), 0)
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class LabelledRows:
     weights: np.ndarray
     groups: np.ndarray | None = None
     # The loss comes first.
-    METRICS: ClassVar[tuple[str, ...]] = "logloss", "auc", "group_auc", "calibration"
+    METRICS: ClassVar[tuple[str, ...]] = "logloss", "auc", "group_auc", "ndcg", "calibration"
 
     def __getitem__(self, chosen: np.ndarray) -> "LabelledRows":
         groups = None if self.groups is None else self.groups[chosen]
@@ -103,17 +105,23 @@ class LabelledRows:
         return self._estimate(value, self.weights * (beaten - value) / own_class)
 
     def group_auc(self, logits: np.ndarray) -> Estimate | None:
-        """The mean AUC within the groups that have both classes, each weighted by its rows."""
+        return _mean_over_groups(self.by_group("group_auc", logits))
+
+    def ndcg(self, logits: np.ndarray) -> Estimate | None:
+        return _mean_over_groups(self.by_group("ndcg", logits))
+
+    def by_group(self, metric: str, logits: np.ndarray) -> np.ndarray:
+        """Each group's AUC, or NaN if it lacks a class; or its NDCG, or NaN without a positive."""
         assert self.groups is not None
-        beaten, has_rivals = self._pairs(logits, self.groups)
-        positives = np.bincount(self.groups, self.weights * self.labels * has_rivals)
-        sizes = np.bincount(self.groups, self.weights) * (positives > 0)
-        if np.count_nonzero(sizes) < 2:
-            return None
-        won = np.bincount(self.groups, self.weights * self.labels * beaten)
-        aucs = won / np.where(positives > 0, positives, 1)
-        value = float(sizes @ aucs / sizes.sum())
-        return Estimate(value, sizes * (aucs - value) / sizes.sum())
+        if not len(logits):
+            return np.empty(0)
+        if metric == "ndcg":
+            found, best = _discounted_gains(self.groups, logits, self.labels)
+        else:
+            beaten, has_rivals = self._pairs(logits, self.groups)
+            found = np.bincount(self.groups, self.weights * self.labels * beaten)
+            best = np.bincount(self.groups, self.weights * self.labels * has_rivals)
+        return found / np.where(best > 0, best, np.nan)
 
     def _pairs(self, logits: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The share of its group's other class that each row is in order with, if there is any."""
@@ -175,6 +183,34 @@ class NumericLabels(LabelledRows):
 
     def group_auc(self, logits: np.ndarray) -> Estimate | None:
         return self._halves.group_auc(logits)
+
+
+def _discounted_gains(
+    groups: np.ndarray, logits: np.ndarray, labels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each group's DCG, and its best possible one. Rows with equal scores share their gains."""
+    order = np.lexsort((-logits, groups))
+    groups, logits, labels = groups[order], logits[order], labels[order]
+    ties = np.append(0, np.cumsum((groups[1:] != groups[:-1]) | (logits[1:] != logits[:-1])))
+    gains = (np.bincount(ties, labels) / np.bincount(ties))[ties]
+    places = np.arange(len(groups)) - groups.searchsorted(groups)
+    found = np.bincount(groups, gains * _DISCOUNTS.take(places, mode="clip"))
+    positives = np.bincount(groups, labels).astype(int)
+    return found, np.append(0, _DISCOUNTS.cumsum()).take(positives, mode="clip")
+
+
+def _mean_over_groups(values: np.ndarray) -> Estimate | None:
+    if (count := np.count_nonzero(~np.isnan(values))) < 2:
+        return None
+    mean = float(np.nanmean(values))
+    return Estimate(mean, np.nan_to_num(values - mean) / count)
+
+
+def numbered_groups(keys: np.ndarray) -> np.ndarray:
+    """Numbers the groups from 0. Each row with a null key, which is 0, is a group of its own."""
+    distinct, groups = np.unique(keys, return_inverse=True)
+    groups[keys == 0] = len(distinct) + np.arange(np.count_nonzero(keys == 0))
+    return groups
 
 
 def labelled_rows(

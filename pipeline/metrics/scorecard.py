@@ -23,9 +23,10 @@ class Scorecard:
         return self.per_label[0].rows
 
     def update(self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
-        """`outputs` and `labels` are [rows, labels]."""
+        """`outputs` and `labels` are [rows, labels]. A label skips the rows where it is NaN."""
         for place, own in enumerate(self.per_label):
-            own.update(outputs[:, place], labels[:, place], weights)
+            known = ~np.isnan(labels[:, place])
+            own.update(outputs[known, place], labels[known, place], weights[known])
 
     def compact(self) -> None:
         """Sums the batches that are still pending, so that less is sent to other workers."""
@@ -43,16 +44,32 @@ class Scorecard:
     def metrics(self, thresholds: Sequence[float]) -> dict[str, float | None]:
         """The first label's metrics have plain names, and another's start with its column."""
         found: dict[str, float | None] = {}
-        for prefix, own, cutoff in zip(self._prefixes(), self.per_label, thresholds, strict=True):
+        for prefix, own, cutoff in zip(
+            prefixes_of(self._labels), self.per_label, thresholds, strict=True
+        ):
             found |= {prefix + name: value for name, value in own.metrics(cutoff).items()}
         return found
 
-    def _prefixes(self) -> list[str]:
-        """Each label's prefix, within MLflow's limits on a metric's name."""
-        prefixes = [""]
-        for label in self._labels[1:]:
-            prefix = re.sub(r"\W", "_", label)[:100] + "_"
-            while prefix in prefixes:
-                prefix += "_"
-            prefixes.append(prefix)
-        return prefixes
+
+def prefixes_of(labels: Sequence[str]) -> list[str]:
+    """What each label's metrics start with, within MLflow's limits on a metric's name."""
+    prefixes = [""]
+    for label in labels[1:]:
+        prefix = re.sub(r"\W", "_", label)[:100] + "_"
+        while prefix in prefixes:
+            prefix += "_"
+        prefixes.append(prefix)
+    return prefixes
+
+
+def no_better_than_constant(
+    labels: Sequence[str], metrics: Mapping[str, float | None]
+) -> list[str]:
+    """The labels that giving every row their mean would predict as well."""
+
+    def gain(prefix: str) -> float | None:
+        entropy = metrics.get(f"{prefix}normalized_entropy")
+        return metrics.get(f"{prefix}r2") if entropy is None else 1 - entropy
+
+    gains = zip(labels, map(gain, prefixes_of(labels)), strict=True)
+    return [label for label, found in gains if found is not None and found <= 0]

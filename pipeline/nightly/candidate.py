@@ -5,13 +5,11 @@ from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
 
-from crossfuse.models.field_axes import empty_network
-from crossfuse.models.options import effective_keys
+from crossfuse.pipeline.config.defaults import without_added_keys
 from crossfuse.pipeline.config.schema import Config
-from crossfuse.pipeline.data.features.growth import has_same_fields
 from crossfuse.pipeline.data.features.roles import Role, check_columns
 from crossfuse.pipeline.data.loader.holdout import ChosenRows, RowRange
-from crossfuse.pipeline.data.loader.split import Split, count_split
+from crossfuse.pipeline.data.loader.split import count_split
 from crossfuse.pipeline.data.sources.dataset import Dataset
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.nightly.day_split import DaySplit, split_day
@@ -20,8 +18,9 @@ from crossfuse.pipeline.nightly.lineage import Champion, Lineage
 from crossfuse.pipeline.storage.checksummed import digest
 from crossfuse.pipeline.train.checkpoint.files import Checkpoint
 from crossfuse.pipeline.train.checkpoint.warm_start import WarmStart
-from crossfuse.pipeline.train.prepare import CheckedData, check_splits
+from crossfuse.pipeline.train.prepare import CheckedData
 from crossfuse.pipeline.train.run_record import StoredRun, shaping_keys
+from crossfuse.pipeline.train.splits import check_splits, recency_of
 
 # A tag holds 8,000 characters.
 MOST_LISTED_DAYS = 400
@@ -98,15 +97,17 @@ class Candidate:
         return earlier if self.parent else replace(earlier, trains_valid=has_one_epoch)
 
     def data(self) -> CheckedData:
-        ranges = {
-            day: self.day_split.trained if day == self.gate_day else None for day in self.days
-        }
-        ranges |= {self._leftover.day: self._leftover.untrained} if self._leftover else {}
-        train, newest = self._choose(ranges), self._choose({self.gate_day: self.day_split.valid})
+        data, target = self.config.data, self.statuses.target
+        rows = self.day_split.ranges(self.statuses.open(self.gate_day))
+        ranges = {day: rows.trained if day == self.gate_day else None for day in self.days}
+        if old := self._leftover:
+            ranges[old.day] = old.ranges(self.statuses.open(old.day)).untrained
+        train, newest = self._choose(ranges), self._choose({self.gate_day: rows.valid})
+        recency = recency_of(newest[0], data)
         splits = {
-            "train": self._count(*train, self.config.data.keep_negatives),
-            "valid": self._count(*newest),
-            "test": self._count(*self._choose({self.gate_day: self.day_split.gate})),
+            "train": count_split(train[0], target, train[1], data.keep_negatives, recency),
+            "valid": count_split(newest[0], target, newest[1]),
+            "test": count_split(newest[0], target, self._choose({self.gate_day: rows.gate})[1]),
         }
         if self.day_split.trains_valid:
             splits["valid"] = splits["test"]
@@ -165,8 +166,8 @@ class Candidate:
         days = {day: self.statuses.open(day) for day in sorted(ranges)}
         chosen = ChosenRows({f.path: r for day, r in ranges.items() if r for f in days[day].files})
         gate, champion = self.config.gate, self.champion
-        roles: dict[str, Role] = {c: f.kind for c, f in (self.config.features or {}).items()}
-        others = [*gate.slices, *filter(None, [gate.group]), *chosen.columns]
+        roles: dict[str, Role] = {c: f.role for c, f in (self.config.features or {}).items()}
+        others = [*gate.slices, *filter(None, [gate.group, self.config.data.time]), *chosen.columns]
         others += champion.predictor.encoders.roles if champion else []
         filled = [dataset.with_nulls_for([*roles, *others]) for dataset in days.values()]
         # Day by day: ids that change their type between days are new ids to the data checks.
@@ -175,30 +176,9 @@ class Candidate:
         files = tuple(file for dataset in filled for file in dataset.files)
         return Dataset(self.settings.data.train[0], files), chosen
 
-    def _count(self, dataset: Dataset, rows: ChosenRows, keep_negatives: float = 1) -> Split:
-        return count_split(dataset, self.statuses.target, rows, True, keep_negatives)
-
 
 def recipe(config: Config) -> str:
     """A hash of the settings that decide what is learnt, and how it is judged."""
     keys = {key: value for key, value in shaping_keys(config).items() if key != "checkpoint.path"}
-    # Stored keys depend on this hash, so a key that a later release added counts only when set.
-    if keys["train.table_l2_rows"] is None:
-        del keys["train.table_l2_rows"]
     warm = config.nightly.model_dump(include={"epochs", "table_rate_factor", "table_l2_factor"})
-    return digest([keys, config.gate.model_dump(), warm])
-
-
-def obstacle_to_warm_start(champion: Champion, config: Config) -> str | None:
-    before, now = map(effective_keys, (champion.predictor.spec.options, config.model))
-    changed = [key for key in now if before.get(key) != now[key] and key != "dropout"]
-    if changed:
-        return f"model.{changed[0]} has changed"
-    new = empty_network(champion.predictor.network.shape, config.model).state_dict()
-    if champion.predictor.stored_shapes != {name: weights.shape for name, weights in new.items()}:
-        return "the model's code has changed"
-    if not config.model.can_change_fields() and not has_same_fields(
-        champion.predictor.encoders, config.input_fields()[0]
-    ):
-        return f"the features have changed, and {config.model.type} can't follow that"
-    return None
+    return digest([without_added_keys(keys), config.gate.model_dump(), warm])

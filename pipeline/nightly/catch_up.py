@@ -2,12 +2,14 @@
 
 import datetime as dt
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from crossfuse.pipeline.config.defaults import LATEST
 from crossfuse.pipeline.config.schema import Config
 from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.nightly.candidate import Candidate
 from crossfuse.pipeline.nightly.candidate_run import CandidateRunner
 from crossfuse.pipeline.nightly.day_status import DayStatuses
 from crossfuse.pipeline.nightly.days import Calendar
@@ -34,12 +36,19 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Request:
-    """`last` is the night that was asked for. `since` starts a backfill."""
+    """`last` is the night that was asked for. `since` starts a backfill.
 
-    config: Config
+    `configs` has the config as each value of `defaults` would fill it in.
+    """
+
+    configs: Mapping[int, Config]
     last: dt.date
     since: dt.date | None
     full: bool
+
+    @property
+    def config(self) -> Config:
+        return self.configs[LATEST]
 
     @property
     def state(self) -> Folder:
@@ -106,14 +115,13 @@ class _CatchUp:
             (dt.date.fromisoformat(n.date) for n in earlier if n.start == "full"), default=None
         )
         with open_champion(self._registry, self._calendar) as champion:
-            if champion is not None:
-                config = config.keeping_norm_of(champion.predictor.spec.options)
+            warm = request.configs[champion.predictor.spec.defaults] if champion else config
             target = target_of(config, champion, self._ready, night)
             statuses = DayStatuses(
                 request.state, config, target, self._ready, read_decisions(request.state)
             )
             plan = NightPlan(
-                night, config, statuses, champion, request.since, wants_full, last_full
+                night, config, warm, statuses, champion, request.since, wants_full, last_full
             )
             statuses.check(plan.days, champion)
             _warn_of_accepted(plan)
@@ -127,7 +135,7 @@ class _CatchUp:
 
     def _try(self, plan: NightPlan) -> list[Night]:
         nights, is_overruled = [], self._is_overruled(plan.night)
-        for candidate in plan.candidates():
+        for candidate in map(self._as_begun, plan.candidates()):
             if (is_overruled and not candidate.full) or self._registry.choice() != self._choice:
                 break
             known = self._verdicts.nights.find(candidate.key)
@@ -139,6 +147,12 @@ class _CatchUp:
                 nights.append(known)
         reason = _OVERRULED if is_overruled else _why_idle(plan)
         return nights or [Night(str(plan.night), "up_to_date", reason)]
+
+    def _as_begun(self, candidate: Candidate) -> Candidate:
+        """A full retrain that an earlier release began keeps that release's defaults."""
+        begun = self._runner.runs.names() if candidate.full else []
+        others = (replace(candidate, settings=config) for config in self._request.configs.values())
+        return next((other for other in others if begun and other.key in begun), candidate)
 
     def _learnt(self) -> Collection[dt.date]:
         with open_champion(self._registry, self._calendar) as champion:

@@ -2,8 +2,9 @@
 
 import logging
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,13 @@ from crossfuse.pipeline.data.sources.dataset import Dataset
 from crossfuse.pipeline.errors import InputError
 
 log = logging.getLogger(__name__)
+
+
+class DayRanges(NamedTuple):
+    trained: RowRange
+    untrained: RowRange
+    valid: RowRange
+    gate: RowRange
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,7 @@ class DaySplit:
     gate_from: float
     trains_valid: bool
     layout: int
+    group: str | None = None
 
     @property
     def key(self) -> str:
@@ -35,27 +44,25 @@ class DaySplit:
         return (
             f"Cut(day={self.day!r}, time={self.time!r}, valid_from={self.valid_from!r}, "
             f"gate_from={self.gate_from!r}, trains_valid={self.trains_valid}, layout={self.layout})"
+            f"{self.group or ''}"
         )
 
     def fits(self, dataset: Dataset) -> bool:
         """Whether the split still picks the same rows. A random one depends on the files."""
         return self.time is not None or self.layout == _layout(dataset)
 
-    @property
-    def trained(self) -> RowRange:
-        return RowRange(self.time, high=self.untrained.low)
-
-    @property
-    def untrained(self) -> RowRange:
-        return RowRange(self.time, low=self.gate_from if self.trains_valid else self.valid_from)
-
-    @property
-    def valid(self) -> RowRange:
-        return RowRange(self.time, self.valid_from, self.gate_from)
-
-    @property
-    def gate(self) -> RowRange:
-        return RowRange(self.time, low=self.gate_from)
+    def ranges(self, dataset: Dataset) -> DayRanges:
+        every = RowRange(self.time, group=self.group)
+        if self.group is not None:
+            dataset = dataset.with_nulls_for([self.group])
+            every = every.with_whole_groups(dataset, [self.valid_from, self.gate_from])
+        end = self.gate_from if self.trains_valid else self.valid_from
+        return DayRanges(
+            replace(every, high=end),
+            replace(every, low=end),
+            replace(every, low=self.valid_from, high=self.gate_from),
+            replace(every, low=self.gate_from),
+        )
 
 
 def split_day(day: date, dataset: Dataset, config: Config) -> DaySplit:
@@ -66,12 +73,15 @@ def split_day(day: date, dataset: Dataset, config: Config) -> DaySplit:
     time, edges = None, shares
     if config.data.time and (by_time := _time_edges(dataset, config.data.time, shares)) is not None:
         time, edges = config.data.time, by_time
-    return DaySplit(day, time, float(edges[0]), float(edges[1]), trains_valid, _layout(dataset))
+    valid_from, gate_from = edges.tolist()
+    return DaySplit(
+        day, time, valid_from, gate_from, trains_valid, _layout(dataset), config.data.group
+    )
 
 
 def _time_edges(dataset: Dataset, time: str, shares: np.ndarray) -> np.ndarray | None:
     try:
-        times = np.nan_to_num(sample_times(dataset, time), nan=-np.inf)
+        times = sample_times(dataset, time)
     except InputError as error:
         log.warning(f"The gate's rows are sampled at random: data.time is unusable. {error}")
         return None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from crossfuse.pipeline.config.nightly import GateConfig
-from crossfuse.pipeline.metrics.catalog import LOWER_IS_BETTER, TITLES, loss_name
+from crossfuse.pipeline.metrics.catalog import GROUP_METRICS, LOWER_IS_BETTER, TITLES, loss_name
 from crossfuse.pipeline.metrics.intervals import (
     CONFIDENCE,
     Estimate,
@@ -119,7 +119,7 @@ def _compare(
 ) -> Findings:
     metrics = {}
     for name in rows.METRICS:
-        if name == "group_auc" and rows.groups is None:
+        if name in GROUP_METRICS and rows.groups is None:
             continue
         measure = getattr(rows, name)
         if (own := measure(candidate)) is None:

@@ -14,7 +14,12 @@ from crossfuse.pipeline.data.features.roles import fits
 from crossfuse.pipeline.data.loader.split import Split
 from crossfuse.pipeline.data.sources.dataset import Dataset
 from crossfuse.pipeline.data.sources.schema import family
-from crossfuse.pipeline.metrics.intervals import LabelledRows, NumericLabels, labelled_rows
+from crossfuse.pipeline.metrics.intervals import (
+    LabelledRows,
+    NumericLabels,
+    labelled_rows,
+    numbered_groups,
+)
 from crossfuse.pipeline.metrics.mergeable import sigmoid
 from crossfuse.pipeline.nightly.gate import Scored
 from crossfuse.pipeline.serve.predictor import Predictor
@@ -61,7 +66,7 @@ def score_rows(
                 for column in config.slices:
                     sliced[column].append(_slice_values(column, raw[column]))
     whole = {name: np.concatenate(pieces) for name, pieces in found.items()}
-    groups = _numbered(whole["groups"]) if config.group else None
+    groups = numbered_groups(whole["groups"]) if config.group else None
     slices = {name: at for column in sliced for name, at in _slices(column, sliced[column]).items()}
     first, *others = (
         Scored(
@@ -70,7 +75,7 @@ def score_rows(
             ),
             whole["candidate"][:, place],
             whole["champion"][:, place] if champion else None,
-        )
+        ).at(~np.isnan(whole["labels"][:, place]))
         for place, target in enumerate(split.target.each)
     )
     by_label = {t.label: scored for t, scored in zip(split.target.others, others, strict=True)}
@@ -114,13 +119,6 @@ def readable_by(model: Predictor, raw: pa.RecordBatch) -> dict[str, pa.Array]:
         column: raw[column] if fits(raw[column].type, role) else pa.nulls(len(raw))
         for column, role in model.encoders.roles.items()
     }
-
-
-def _numbered(keys: np.ndarray) -> np.ndarray:
-    """Numbers the groups from 0. Each row with a null key is a group of its own."""
-    distinct, groups = np.unique(keys, return_inverse=True)
-    groups[keys == 0] = len(distinct) + np.arange(np.count_nonzero(keys == 0))
-    return groups
 
 
 def _slice_values(column: str, values: pa.Array) -> pa.Array:

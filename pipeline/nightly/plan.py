@@ -1,22 +1,27 @@
 """Which candidates a night tries, given the good days and what the champion has learnt."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property, partial
 
 from crossfuse.pipeline.config.schema import Config
-from crossfuse.pipeline.nightly.candidate import Candidate, obstacle_to_warm_start, recipe
+from crossfuse.pipeline.nightly.candidate import Candidate, recipe
 from crossfuse.pipeline.nightly.day_status import DayStatuses
 from crossfuse.pipeline.nightly.lineage import Champion, Lineage
+from crossfuse.pipeline.train.checkpoint.warm_start import obstacle_to_warm_start
 
 
 @dataclass(frozen=True)
 class NightPlan:
-    """`since` starts a backfill. `last_full_try` is the last night that tried a full retrain."""
+    """`since` starts a backfill. `last_full_try` is the last night that tried a full retrain.
+
+    `warm_config` is the config with the champion's defaults.
+    """
 
     night: date
     config: Config
+    warm_config: Config
     statuses: DayStatuses
     champion: Champion | None
     since: date | None
@@ -69,13 +74,15 @@ class NightPlan:
         if self.champion is None:
             yield make(self._good, gate_day, "there is no champion")
             return
-        obstacle = obstacle_to_warm_start(self.champion, self.config)
+        obstacle = obstacle_to_warm_start(
+            self.champion.predictor, self.warm_config, self.statuses.target
+        )
         reason = (obstacle if self.new_days else None) or self._reason_for_full(gate_day)
         if reason:
             window = [day for day in self._good if self._in_window(day, gate_day)]
             yield make(window, gate_day, reason)
         if self.new_days and not obstacle:
-            yield make(self.new_days, gate_day, None)
+            yield replace(make(self.new_days, gate_day, None), settings=self.warm_config)
 
     @property
     def _gate_day(self) -> date | None:

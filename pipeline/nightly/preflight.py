@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from datetime import date
 
 from crossfuse.pipeline.config.schema import Config, DataConfig, OtherLabel
@@ -11,7 +10,7 @@ from crossfuse.pipeline.data.sources.dataset import open_dataset
 from crossfuse.pipeline.errors import InputError, did_you_mean
 from crossfuse.pipeline.nightly.days import Day
 from crossfuse.pipeline.nightly.lineage import Champion
-from crossfuse.pipeline.train.prepare import check_task, target_in
+from crossfuse.pipeline.train.prepare import as_configured, check_task, target_in
 
 NEARBY_DAYS = 14
 
@@ -22,6 +21,13 @@ def check_config(config: Config, night: date) -> None:
         raise InputError(
             "`nightly` validates and judges on the newest day's rows, so it has no use for "
             "data.valid and data.test. Remove them, or add data.valid=null data.test=null."
+        )
+    for key in ("train_days", "valid_days", "test_days"):
+        if getattr(data, key):
+            raise InputError(f"`nightly` chooses its own days. Add data.{key}=null.")
+    if config.train.start_from:
+        raise InputError(
+            "`nightly` starts from the champion. Remove train.start_from, and `promote` that model."
         )
     if len(data.train) > 1 or "*" in data.train[0]:
         raise InputError("For `nightly`, data.train is the one folder that holds the days.")
@@ -46,6 +52,7 @@ def check_column_names(config: Config, ready: Mapping[date, Day], night: date) -
     keys = dict.fromkeys(config.features or {}, "features")
     keys |= dict.fromkeys(config.gate.slices, "gate.slices")
     others = {config.gate.group: "gate.group", config.data.time: "data.time"}
+    others |= {config.data.group: "data.group"}
     keys |= dict.fromkeys(config.data.labels[1:], "data.other_labels")
     others |= {config.data.weight: "data.weight", config.data.label: "data.label"}
     keys |= {column: key for column, key in others.items() if column}
@@ -95,11 +102,11 @@ def _find_target(
                 f"The champion scores {' and '.join(scored)}, and this config predicts something "
                 "else. Give it another `name`."
             )
-        return replace(target, weight=data.weight)
+        return as_configured(target, data)
     errors = []
     for day in _nearest(ready, night):
         try:
-            return target_in(open_dataset(day.folders), data)
+            return target_in(open_dataset(day.folders), config)
         except InputError as error:
             errors.append(error)
     raise errors[0]

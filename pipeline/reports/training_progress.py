@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
 
+from crossfuse.pipeline.metrics.scorecard import no_better_than_constant
 from crossfuse.pipeline.reports.text import counted, figure
 from crossfuse.pipeline.train import events
 from crossfuse.pipeline.train.training_setup import TrainingSetup
@@ -54,16 +55,25 @@ class TrainingDisplay:
                 self._show_start(event)
             case events.Progress():
                 self._show_progress(event)
-            case events.EpochEnded():
+            case events.Validated():
                 names = {"logloss": "loss", "auc": "AUC", "rmse": "RMSE", "mae": "MAE"}
+                names |= {"group_auc": "group AUC"}
                 shown = [key for key in names if key in event.valid]
                 valid = [f"valid {names[key]} {figure(event.valid[key])}" for key in shown]
                 figures = ", ".join([f"train loss {event.train_loss:.4f}", *valid])
-                log.info(f"epoch {event.epoch}: {figures}" + (" (best)" if event.is_best else ""))
+                part = f", part {event.part}/{event.parts}" if event.parts > 1 else ""
+                best = " (best)" if event.is_best else ""
+                log.info(f"epoch {event.epoch}{part}: {figures}{best}")
             case events.Traced():
                 log.info("Traced five steps. Open the run's trace.json.gz in Perfetto.")
             case events.Outcome():
                 show_time(event)
+                metrics = event.evaluations["valid"].metrics
+                for label in no_better_than_constant(self._setup.config.data.labels, metrics):
+                    log.warning(
+                        f"On the validation rows, the model predicts {label!r} no better than a "
+                        "constant would. Check that label, its loss and the features."
+                    )
 
     def _show_start(self, event: events.Started) -> None:
         hosts = f" on {event.hosts} hosts" if event.hosts > 1 else ""

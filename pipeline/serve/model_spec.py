@@ -21,6 +21,7 @@ from crossfuse.pipeline.data.features.encoders import (
     Encoder,
     Encoders,
     HashEncoder,
+    PiecewiseEncoder,
     ScaledEncoder,
     SharedEncoder,
     VocabularyEncoder,
@@ -29,13 +30,14 @@ from crossfuse.pipeline.data.features.target import Target
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.storage.locations import Folder
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "model.json"
 ENCODERS_FILE = "encoders.safetensors"
 _ENCODER_TYPES: dict[str, type[Encoder]] = {
     "vocabulary": VocabularyEncoder,
     "hash": HashEncoder,
     "bins": BinsEncoder,
+    "piecewise": PiecewiseEncoder,
     "shared": SharedEncoder,
     "scaled": ScaledEncoder,
 }
@@ -46,6 +48,7 @@ class ModelSpec:
     """A model's options, encoders and labels, and each lookup's embedding width.
 
     `text_ids` are the raw columns whose ids were strings, so that `2.0` or `NA` is one of them.
+    `defaults` is the config's key of that name, which a warm start from this model keeps.
     """
 
     options: ModelOptions
@@ -53,11 +56,18 @@ class ModelSpec:
     target: Target
     widths: tuple[int, ...]
     text_ids: tuple[str, ...] = ()
+    defaults: int = 1
 
     @property
     def shape(self) -> RowShape:
-        shape = self.encoders.shape
-        return replace(shape, widths=self.widths[: shape.lookups], labels=len(self.target.each))
+        shape, labels = self.encoders.shape, self.target.each
+        return replace(
+            shape,
+            widths=self.widths[: shape.lookups],
+            labels=len(labels),
+            losses=tuple(label.loss for label in labels),
+            conditions=tuple(self.target.conditions.items()),
+        )
 
     def linear_columns(self, lookup: int) -> int:
         return linear_columns(self.options, self.shape, lookup)
@@ -72,6 +82,7 @@ class ModelSpec:
             "derived": list(map(asdict, self.encoders.derived)),
             "widths": self.widths,
             "text_ids": self.text_ids,
+            "defaults": self.defaults,
         }
         return {
             ENCODERS_FILE: safetensors.numpy.save(arrays),
@@ -82,10 +93,10 @@ class ModelSpec:
     def read(cls, folder: Folder, code: Path | None = None) -> "ModelSpec":
         """Reads it from a model's folder. `code` is the package that a registered model carries."""
         manifest = json.loads(folder.read(MANIFEST))
-        if manifest["format"] != FORMAT:
+        if manifest["format"] not in range(1, FORMAT + 1):
             raise InputError(
                 f"{folder} is a model of format {manifest['format']}, and this release reads "
-                f"format {FORMAT}. Upgrade crossfuse."
+                f"up to format {FORMAT}. Upgrade crossfuse."
             )
         entries = manifest["encoders"]
         for key, array in safetensors.numpy.load(folder.read(ENCODERS_FILE)).items():
@@ -107,6 +118,7 @@ class ModelSpec:
             TypeAdapter(Target).validate_python(manifest["target"]),
             tuple(manifest["widths"]),
             tuple(manifest["text_ids"]),
+            manifest.get("defaults", 1),
         )
 
 

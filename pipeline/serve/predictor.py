@@ -10,11 +10,12 @@ import torch
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 
-from crossfuse.models import network
+from crossfuse.models import inputs
 from crossfuse.models.catalog import own_package
 from crossfuse.models.frozen import freeze
+from crossfuse.models.network import Network
 from crossfuse.pipeline.data.features.derived import Columns, small_chunks
-from crossfuse.pipeline.data.features.encoders import EncodedRows
+from crossfuse.pipeline.data.features.encoded_rows import EncodedRows
 from crossfuse.pipeline.data.features.target import Target
 from crossfuse.pipeline.data.loader.batch import make_batch
 from crossfuse.pipeline.errors import InputError
@@ -42,7 +43,7 @@ class Predictor:
         self.path, self.spec = path, spec
         self.encoders, self.target = spec.encoders, spec.target
         with torch.random.fork_rng(devices=[]):
-            self.network = network.Network(spec.shape, spec.options).eval()
+            self.network = Network(spec.shape, spec.options).eval()
         self.network.load_state_dict(towers)
         self.stored_shapes = {name: weights.shape for name, weights in towers.items()}
         # A user's own towers may reach into the layers that this replaces.
@@ -50,8 +51,8 @@ class Predictor:
             freeze(self.network)
 
         widths = [stored_width(w + spec.linear_columns(n)) for n, w in enumerate(spec.widths)]
-        spans = [network.ColumnSpan(field, 0, widths[field]) for field in range(spec.shape.bags)]
-        self.build_inputs = network.InputBuilder(
+        spans = [inputs.ColumnSpan(field, 0, widths[field]) for field in range(spec.shape.bags)]
+        self.build_inputs = inputs.InputBuilder(
             spec.widths[: len(spans)], self.network.linear_columns, spans, torch.device("cpu")
         )
         for encoder, stored in zip(self.encoders.tables, self.tables, strict=True):
@@ -89,7 +90,7 @@ class Predictor:
                 columns[decision] = own >= self.network.threshold[place].item()
         return columns
 
-    def look_up(self, encoded: pa.RecordBatch) -> network.Inputs:
+    def look_up(self, encoded: pa.RecordBatch) -> inputs.Inputs:
         shape, widths = self.network.shape, self.spec.widths
         batch = make_batch(EncodedRows.of(encoded), shape, len(encoded))
         ids, edges = batch.ids.numpy(), [0, *batch.lengths.numpy().sum(1).cumsum().tolist()]
@@ -98,12 +99,12 @@ class Predictor:
         bags = found[: shape.bags]
         for field, rows in enumerate(bags):
             if len(rows) > len(encoded):
-                sums = network.summed_rows(torch.from_numpy(rows), batch.lengths[field])
+                sums = inputs.summed_rows(torch.from_numpy(rows), batch.lengths[field])
                 bags[field] = sums.numpy()
         pooled, padded = torch.from_numpy(np.concatenate(bags, 1)) if bags else None, None
         if tokens := [found[field][:, : widths[field]] for field in range(shape.bags, len(found))]:
             values, counts = torch.from_numpy(np.concatenate(tokens)), batch.lengths[shape.bags :]
-            padded = network.padded_tokens(values, counts, int(counts.max()))
+            padded = inputs.padded_tokens(values, counts, int(counts.max()))
         return self.build_inputs(pooled, batch.bag_sizes, batch.numbers, padded)
 
     @torch.inference_mode()
@@ -111,7 +112,7 @@ class Predictor:
         outputs = np.empty((len(encoded), len(self.target.each)), np.float32)
         for start in range(0, len(outputs), BATCH_ROWS):
             rows = self.look_up(encoded.slice(start, BATCH_ROWS))
-            outputs[start : start + BATCH_ROWS] = self.network(rows).numpy()
+            outputs[start : start + BATCH_ROWS] = self.network.predict(rows).numpy()
         return outputs
 
 

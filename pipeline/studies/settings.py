@@ -15,7 +15,17 @@ from crossfuse.pipeline.errors import InputError
 
 MOST_RUNS = 10_000
 # A study's runs are compared on the same rows, and on one set of machines.
-_HELD_OUT = ("valid", "test", "label", "other_labels", "task", "positive", "weight", "time")
+_HELD_OUT = (
+    "valid",
+    "test",
+    "label",
+    "other_labels",
+    "task",
+    "positive",
+    "weight",
+    "time",
+    "group",
+)
 _SHARED = (
     *("name", "version", "cluster", "checkpoint", "tracking", "nightly", "checks", "gate"),
     *("train.seed", "train.monitor", "model.type"),

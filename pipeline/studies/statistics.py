@@ -10,12 +10,14 @@ import numpy as np
 import safetensors.numpy
 from scipy.stats import t as student
 
+from crossfuse.pipeline.metrics.catalog import GROUP_METRICS
 from crossfuse.pipeline.metrics.intervals import (
     CONFIDENCE,
     Estimate,
     Interval,
     LabelledRows,
     labelled_rows,
+    numbered_groups,
 )
 from crossfuse.pipeline.studies.study import Trial
 from crossfuse.pipeline.train.training_setup import SAMPLE_FILE
@@ -54,7 +56,10 @@ def measures(trials: Sequence[Trial]) -> dict[str, Measure]:
         name = held_out(trial)
         split = trial.data.splits[name]
         sample = safetensors.numpy.load(trial.folder.read(SAMPLE_FILE))
-        rows = labelled_rows(split.target.is_regression, sample["labels"], sample["weights"])
+        groups = numbered_groups(sample["groups"]) if "groups" in sample else None
+        rows = labelled_rows(
+            split.target.is_regression, sample["labels"], sample["weights"], groups
+        )
         own = estimates(rows, sample["outputs"], float(sample["threshold"][0]))
         # The value is that of all the rows, and its error is smaller than the sample's.
         share = (len(rows.labels) / split.rows) ** 0.5
@@ -80,6 +85,9 @@ def estimates(rows: LabelledRows, outputs: np.ndarray, threshold: float) -> dict
     if rows.rarer_class:
         found["auc"] = rows.auc(outputs)
         found |= dict(zip(_DECIDED, rows.decided(outputs >= threshold), strict=True))
+    for name in GROUP_METRICS if rows.groups is not None else ():
+        if estimate := getattr(rows, name)(outputs):
+            found[name] = estimate
     return found
 
 

@@ -16,8 +16,9 @@ from crossfuse.pipeline.storage import checksummed
 from crossfuse.pipeline.storage.locations import Folder
 from crossfuse.pipeline.tracking import artifacts, store
 from crossfuse.pipeline.train.events import Metrics
-from crossfuse.pipeline.train.prepare import CheckedData, check_data, check_splits, check_task
+from crossfuse.pipeline.train.prepare import CheckedData, check_data, check_task
 from crossfuse.pipeline.train.run_record import RECORD_FILE, StoredRun, runs_folder, shaping_keys
+from crossfuse.pipeline.train.splits import check_splits
 from crossfuse.pipeline.train.training_setup import TrainingSetup
 
 STUDY_FILE, ENDING_FILE = "study.json", "ending.json"
@@ -136,14 +137,16 @@ class Study:
 
     def _check(self, config: Config) -> CheckedData:
         """Checks a config's data, which is read once for each `data` and `features` section."""
-        key = checksummed.digest(config.model_dump(include={"data", "features"}))
+        if config.train.start_from:
+            raise InputError(f"train.start_from is for `train`, not `{self._kind}`. Remove it.")
+        key = checksummed.digest(config.model_dump(include={"data", "features", "defaults"}))
         if key not in self._checked:
             self._checked[key] = check_data(config)
         data = self._checked[key]
         found = {"data": data.config.data, "features": data.config.features}
         config = config.model_copy(update=found)
         check_task(config, data.splits["train"].target)
-        if config.train.monitor == "auc":
+        if config.train.monitor:
             check_splits(data.splits, config)
         config.input_fields()
         return replace(data, config=config)

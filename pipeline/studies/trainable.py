@@ -15,7 +15,7 @@ from crossfuse.pipeline.cluster.recovery import Recovery
 from crossfuse.pipeline.errors import InputError, RunError, full_traceback
 from crossfuse.pipeline.metrics.catalog import as_loss
 from crossfuse.pipeline.system.versions import installed_versions
-from crossfuse.pipeline.train.events import EpochEnded, Event, Outcome, Started
+from crossfuse.pipeline.train.events import Event, Outcome, Started, Validated
 from crossfuse.pipeline.train.training_setup import TrainingSetup
 
 
@@ -26,10 +26,10 @@ class Failed:
     error: InputError | RunError
 
 
-def best_epoch_in(event: Event | Failed) -> EpochEnded | None:
+def best_epoch_in(event: Event | Failed) -> Validated | None:
     """The latest best epoch that an event tells of. `Started` has a resumed trial's history."""
     told = event.history if isinstance(event, Started) else [event]
-    return next((e for e in reversed(told) if isinstance(e, EpochEnded) and e.is_best), None)
+    return next((e for e in reversed(told) if isinstance(e, Validated) and e.is_best), None)
 
 
 def attempt(config: dict[str, Any], workers: Workers, variables: dict[str, str]) -> None:
@@ -43,10 +43,10 @@ def attempt(config: dict[str, Any], workers: Workers, variables: dict[str, str])
         progress = {}
         if best := best_epoch_in(event):
             losses.append(as_loss(setup.monitor, best.valid[setup.monitor] or 0.0))
-        if isinstance(event, EpochEnded) and losses:
+        if isinstance(event, Validated) and event.part == event.parts and losses:
             progress = {"epoch": event.epoch, "loss": losses[-1]}
         # Each report waits for the driver.
-        if isinstance(event, Started | EpochEnded | Outcome | Failed):
+        if isinstance(event, Started | Validated | Outcome | Failed):
             events = [unsent.pop(0) for _ in range(len(unsent))]
             tune.report({"events": pickle.dumps(events), **progress})
 

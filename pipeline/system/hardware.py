@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -95,6 +96,17 @@ def gathered(own: Value, group: Any = None) -> list[Value]:
     everyone = [own] * dist.get_world_size()
     dist.all_gather_object(everyone, own, group)
     return everyone
+
+
+def exchanged(pieces: list[np.ndarray], device: torch.device) -> np.ndarray:
+    """Sends each worker its piece, and joins those that this one gets."""
+    if len(pieces) == 1:
+        return pieces[0]
+    sizes = [piece.nbytes for piece in pieces]
+    coming = [own[dist.get_rank()] for own in gathered(sizes)]
+    sent = torch.from_numpy(np.concatenate([piece.view(np.uint8) for piece in pieces])).to(device)
+    dist.all_to_all_single(arrived := sent.new_empty(sum(coming)), sent, coming, sizes)
+    return arrived.cpu().numpy().view(pieces[0].dtype)
 
 
 def join_alone(device: torch.device) -> None:

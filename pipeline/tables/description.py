@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from crossfuse.models.options import SequenceOptions
 from crossfuse.pipeline.config.schema import Config
-from crossfuse.pipeline.data.features.encoders import Encoders, row_shape
+from crossfuse.pipeline.data.features.encoders import Encoders
 from crossfuse.pipeline.data.features.kinds import Sharding
+from crossfuse.pipeline.data.features.shape import row_shape
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.serve.blocks import stored_width
 from crossfuse.pipeline.serve.model_spec import linear_columns, lookup_widths
@@ -108,8 +108,8 @@ def check_device_options(config: Config, use_gpu: bool) -> None:
             raise InputError(f"features.{column}.gpu_cache needs GPU workers. Set it to null.")
     if config.train.table_optimizer != "adam":
         return
-    if isinstance(config.model, SequenceOptions) and not use_gpu:
-        raise InputError(f"{config.model.type} on CPUs needs train.table_optimizer=adagrad.")
+    if config.has_sequences and not use_gpu:
+        raise InputError("A sequence of words or ids on CPUs needs train.table_optimizer=adagrad.")
     for key, sharding in config.chosen_shardings().items():
         if use_gpu and sharding == "data_parallel":
             raise InputError(

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import fields
 from itertools import chain, pairwise
 from typing import Any
 
@@ -60,8 +59,7 @@ class InputPipeline:
             with self._collectives.timed():
                 main.wait_stream(self._stream)
             # The allocator must learn that another stream uses what this one made.
-            tensors = [getattr(moved.batch, field.name) for field in fields(moved.batch)]
-            for made in chain(tensors, moved.routed):
+            for made in chain(moved.batch.tensors, moved.routed):
                 made.record_stream(main)
         return moved
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torchrec import KeyedJaggedTensor
 
-from crossfuse.models.network import ColumnSpan, InputBuilder, Inputs, padded_tokens, summed_rows
+from crossfuse.models.inputs import ColumnSpan, InputBuilder, Inputs, padded_tokens, summed_rows
 from crossfuse.pipeline.data.loader.batch import Batch
 from crossfuse.pipeline.tables import lookups
 from crossfuse.pipeline.tables.collectives import Collectives

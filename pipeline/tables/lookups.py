@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from crossfuse.models.network import ColumnSpan, InputBuilder, Inputs
+from crossfuse.models.inputs import ColumnSpan, InputBuilder, Inputs
 from crossfuse.pipeline.data.loader.batch import Batch
 from crossfuse.pipeline.tables.description import Table
 

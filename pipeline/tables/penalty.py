@@ -1,10 +1,12 @@
 """L2 on the tables, added to their gradient. Fused weight decay does nothing on a CPU."""
 
+from collections.abc import Container
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from crossfuse.models.network import padded_tokens
+from crossfuse.models.inputs import padded_tokens
 from crossfuse.pipeline.data.features.encoders import Encoders
 from crossfuse.pipeline.data.loader.batch import Batch
 from crossfuse.pipeline.tables.lookups import DeviceBatch
@@ -18,7 +20,8 @@ class TablePenalty:
     for any number of workers.
 
     A larger batch would make that penalty weigh more on rare rows. With `per_rows`, it is the
-    penalty of a batch of that size, whatever the size of the real ones.
+    penalty of a batch of that size, whatever the size of the real ones. The tables of the `exempt`
+    columns pay nothing.
     """
 
     def __init__(
@@ -28,13 +31,17 @@ class TablePenalty:
         per_rows: int | None,
         strength: float,
         device: torch.device,
+        exempt: Container[str] = (),
     ) -> None:
         if per_rows:
             batch_size, strength = per_rows, strength * per_rows / batch_size
         frequencies = [encoder.frequencies for encoder in encoders.tables]
         expected = np.concatenate([np.empty(0, np.float32), *frequencies]) * batch_size
         expected = expected.clip(min=1e-12)
-        self._shares = torch.from_numpy(strength * -np.expm1(-expected) / expected).to(device)
+        shares = strength * -np.expm1(-expected) / expected
+        is_exempt = np.array([encoder.column in exempt for encoder in encoders.tables], bool)
+        shares[is_exempt.repeat([len(own) for own in frequencies])] = 0
+        self._shares = torch.from_numpy(shares).to(device)
         sizes = torch.tensor([len(f) for f in frequencies], dtype=torch.long, device=device)
         self._bags = encoders.shape.bags
         self._sizes = sizes[encoders.table_of_field]

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional as F
 
-from crossfuse.models.network import ColumnSpan
+from crossfuse.models.inputs import ColumnSpan
 from crossfuse.pipeline.data.loader.batch import Batch
 from crossfuse.pipeline.system.hardware import gathered
 from crossfuse.pipeline.tables import lookups

@@ -95,9 +95,13 @@ class TrackedRun:
             case events.Progress():
                 metrics = {"train_loss": event.loss, "learning_rate": event.learning_rate}
                 self._queue(metrics | {"step_rows_per_second": event.rows_per_second}, event.step)
-            case events.EpochEnded():
-                valid = {f"epoch_valid_{name}": value for name, value in event.valid.items()}
-                self._queue(valid | {"epoch_train_loss": event.train_loss}, event.epoch)
+            case events.Validated():
+                valid = {f"valid_{name}": value for name, value in event.valid.items()}
+                if event.parts > 1:
+                    self._queue({f"step_{name}": valid[name] for name in valid}, event.step)
+                if event.part == event.parts:
+                    valid["train_loss"] = event.train_loss
+                    self._queue({f"epoch_{name}": valid[name] for name in valid}, event.epoch)
             case events.Incident() if event.traceback:
                 log.debug(event.traceback)
                 self._keep_traceback(event.traceback)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd import set_detect_anomaly
 
-from crossfuse.models.network import Inputs, Network
+from crossfuse.models.inputs import Inputs
+from crossfuse.models.network import Network
 from crossfuse.pipeline.tables.sharding import EPSILON
 from crossfuse.pipeline.train.fast_paths.forward import Forward, allowing_tf32
 from crossfuse.pipeline.train.objective import Objective

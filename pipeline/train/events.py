@@ -36,15 +36,19 @@ class Evaluation:
 
 
 @dataclass(frozen=True)
-class EpochEnded:
+class Validated:
+    """A validation after `part` of an epoch's `parts`. The loss is of the steps since the last."""
+
     epoch: int
     step: int
     train_loss: float
     valid: Metrics
     is_best: bool
+    part: int = 1
+    parts: int = 1
 
 
-History = list[Progress | EpochEnded]
+History = list[Progress | Validated]
 
 
 @dataclass(frozen=True)
@@ -131,4 +135,4 @@ class Outcome:
         return {f"{split}_{name}": v for split, own in splits for name, v in own.metrics.items()}
 
 
-Event = Launched | Started | Progress | EpochEnded | Saved | Incident | Traced | Outcome
+Event = Launched | Started | Progress | Validated | Saved | Incident | Traced | Outcome

@@ -1,8 +1,9 @@
 """One worker's model and optimizers: a training step, an evaluation, and their state."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -13,10 +14,12 @@ from crossfuse.models.catalog import own_package
 from crossfuse.models.network import Network
 from crossfuse.pipeline.data.loader.batch import Batch
 from crossfuse.pipeline.data.loader.order import Order
+from crossfuse.pipeline.data.loader.reader import Reader
+from crossfuse.pipeline.metrics.grouped import GroupMetrics, group_means
 from crossfuse.pipeline.metrics.mergeable import BinaryMetrics
 from crossfuse.pipeline.metrics.scorecard import Scorecard
 from crossfuse.pipeline.serve.model_spec import ModelSpec
-from crossfuse.pipeline.system.hardware import gathered, group_hardware
+from crossfuse.pipeline.system.hardware import exchanged, gathered, group_hardware
 from crossfuse.pipeline.system.heartbeat import ACTIVITY
 from crossfuse.pipeline.system.process import keep_freed_memory
 from crossfuse.pipeline.tables.collectives import Collectives
@@ -25,6 +28,7 @@ from crossfuse.pipeline.tables.input_pipeline import InputPipeline
 from crossfuse.pipeline.tables.lookups import DeviceBatch
 from crossfuse.pipeline.tables.penalty import TablePenalty
 from crossfuse.pipeline.tables.sharded_tables import ShardedTables
+from crossfuse.pipeline.train.averaging import TRAINED, WeightAverage
 from crossfuse.pipeline.train.dense_step import DenseBatch, DenseStep, noting_forward_calls
 from crossfuse.pipeline.train.events import Evaluation
 from crossfuse.pipeline.train.fast_paths.forward import notices, prepare_gpu, training_forward
@@ -40,6 +44,8 @@ from crossfuse.pipeline.train.training_setup import TrainingSetup
 
 # Tensor cores want their matrices' sizes in multiples of this.
 ROW_MULTIPLE = 8
+
+Key = TypeVar("Key")
 
 
 class Learner:
@@ -84,11 +90,18 @@ class Learner:
         overlap = "overlap" in self.paths
         self.input_pipeline = InputPipeline(self._lookups, collectives, device, overlap)
         rows = min(setup.batch_size, setup.train.rows)
-        self._penalty = TablePenalty(encoders, rows, config.table_l2_rows, config.table_l2, device)
+        # The penalty would soon wear pretrained vectors away.
+        pretrained = [
+            name for name, field in setup.config.input_fields()[0].items() if field.pretrained
+        ]
+        self._penalty = TablePenalty(
+            encoders, rows, config.table_l2_rows, config.table_l2, device, pretrained
+        )
 
         torch.manual_seed(config.seed)
         self.network = Network(shape, spec.options).to(device)
         self.dense = self._dense_step(setup)
+        self.average = WeightAverage([*self.network.trainable().values()], config.averaging)
         self.notices = [*notices(self.network, self.paths, workers, has_bfloat16)]
 
     def _dense_step(self, setup: TrainingSetup) -> DenseStep:
@@ -125,7 +138,20 @@ class Learner:
         finish_averaging()
         self.tables.update_copies(table_rate, number)
         self.dense.update(self._config.learning_rate * rate_factor)
+        self.average.update(number)
         return gradients.totals
+
+    def tower_state(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Copies on the host: of the model's weights, and of all else that training needs."""
+        with self.average.applied():
+            weights = on_host(self.network.state_dict())
+        return weights, on_host(self.dense.optimizer_state() | self.average.state())
+
+    def load_tower_state(self, weights: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> None:
+        self.network.load_state_dict(weights)
+        self.average.load(state)
+        if optimizer := {k: v for k, v in state.items() if not k.endswith(f".{TRAINED}")}:
+            self.dense.load_optimizer_state(optimizer)
 
     def _seed_dropout(self, step: int) -> None:
         """Seeds dropout from the seed, the worker and the step, so no state needs saving."""
@@ -140,26 +166,40 @@ class Learner:
         self.network.eval()
         with self.collectives.unrounded():
             inputs = self._lookups.finish(moved).inputs
-        outputs = self.network(inputs)
+        outputs = self.network.predict(inputs)
         self.network.train()
         return outputs.cpu()
 
     def scored(self, batches: Iterable[Batch]) -> Iterator[list[np.ndarray]]:
-        """Each batch's outputs, labels and weights."""
-        for moved in self.input_pipeline(ACTIVITY.reading(batches)):
-            tensors = self.outputs(moved), moved.batch.labels, moved.batch.weights
-            yield [values.cpu().numpy() for values in tensors]
+        """Each batch's outputs from the averaged weights, and its labels, weights and groups."""
+        with self.average.applied():
+            for moved in self.input_pipeline(ACTIVITY.reading(batches)):
+                tensors = self.outputs(moved), moved.batch.labels, moved.batch.weights
+                yield [*(values.cpu().numpy() for values in tensors), moved.batch.groups]
 
-    def evaluate(self, batches: Iterable[Batch], picks_thresholds: bool) -> Evaluation:
+    def evaluate(self, reader: Reader, picks_thresholds: bool) -> Evaluation:
         own, card = Scorecard(self._tasks), Scorecard(self._tasks)
-        for scored in self.scored(batches):
-            own.update(*scored)
+        grouped = GroupMetrics(reader.split.rows, reader.workers) if reader.has_groups else None
+        for outputs, labels, weights, groups in self.scored(reader.batches()):
+            own.update(outputs, labels, weights)
+            if grouped:
+                grouped.update(groups, outputs[:, 0], labels[:, 0], weights)
         own.compact()
         for part in gathered(own):
             card.add(part)
         if picks_thresholds:
             self.network.threshold.copy_(torch.tensor(card.best_thresholds()))
         metrics, first = card.metrics(self.network.threshold.tolist()), card.per_label[0]
+        if grouped:
+            metrics |= group_means(np.sum(gathered(grouped.totals(self._exchanged)), axis=0))
         if not isinstance(first, BinaryMetrics):
             return Evaluation(card.rows, metrics, ([], []), ([], []))
         return Evaluation(card.rows, metrics, first.roc_curve(), first.calibration_curve())
+
+    def _exchanged(self, pieces: list[np.ndarray]) -> np.ndarray:
+        ACTIVITY.beat()
+        return exchanged(pieces, self.device)
+
+
+def on_host(tensors: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
+    return {key: values.detach().to("cpu", copy=True) for key, values in tensors.items()}

@@ -2,15 +2,17 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import replace
 from importlib.metadata import version
+from itertools import islice
 
 import fbgemm_gpu
 import torch
 import torch.distributed as dist
 
 from crossfuse.pipeline.data.features.encoders import Encoders
+from crossfuse.pipeline.data.loader.batch import Batch
 from crossfuse.pipeline.data.loader.reader import Reader
 from crossfuse.pipeline.data.loader.split import Split
 from crossfuse.pipeline.errors import DivergedError
@@ -23,9 +25,9 @@ from crossfuse.pipeline.train import events
 from crossfuse.pipeline.train.checkpoint.checkpointer import Checkpointer
 from crossfuse.pipeline.train.checkpoint.state import Sums, TrainingState
 from crossfuse.pipeline.train.fast_paths.choice import choose_paths
-from crossfuse.pipeline.train.held_out_sample import save_sample
+from crossfuse.pipeline.train.held_out_sample import evaluation_reader, save_sample
 from crossfuse.pipeline.train.learner import Learner
-from crossfuse.pipeline.train.schedule import Schedule
+from crossfuse.pipeline.train.schedule import Schedule, parts_per_epoch
 from crossfuse.pipeline.train.trace import traced
 from crossfuse.pipeline.train.training_setup import TrainingSetup
 
@@ -33,7 +35,6 @@ from crossfuse.pipeline.train.training_setup import TrainingSetup
 LOOK_STEPS = {"cpu": 10, "cuda": 50}
 # Checkpoints carry the reports, so their number must not grow with the data.
 REPORTS_PER_EPOCH = 2000
-EVALUATION_ROWS_PER_WORKER = 2048
 
 Report = Callable[[events.Event], None]
 
@@ -52,28 +53,38 @@ def run_training(
     with Checkpointer(setup, learner, report) as checkpointer:
         state = checkpointer.resume()
         config, steps = setup.config.train, reader.order.steps
-        schedule = Schedule(config, steps, state.standing, setup.monitor, setup.pretraining_steps)
+        parts, pretraining = (
+            parts_per_epoch(config, setup.train.rows, steps),
+            setup.pretraining_steps,
+        )
+        schedule = Schedule(config, steps, state.standing, setup.monitor, pretraining, parts)
         report(_started(learner, choice.verdicts, schedule, state))
         for notice in [*learner.notices, *choice.warnings()]:
             report(events.Incident(notice))
 
         is_traced = setup.config.speed.profile and dist.get_rank() == 0
+        coming = _batches_from(reader, state.step)
         while not schedule.finished:
-            epoch, done = divmod(state.step, schedule.steps_per_epoch)
-            batches = learner.input_pipeline(ACTIVITY.reading(reader.batches(epoch, done)))
+            epoch, part = state.standing.epochs_done + 1, state.standing.parts_done + 1
+            count = schedule.next_validation - state.step
+            batches = learner.input_pipeline(ACTIVITY.reading(islice(coming, count)))
             if is_traced:
-                batches, is_traced = traced(batches, schedule.steps_per_epoch - done, report), False
-            _train_epoch(learner, batches, schedule, state, checkpointer, report)
+                batches, is_traced = traced(batches, count, report), False
+            _train_part(learner, batches, schedule, state, checkpointer, report)
+            if part == parts:
+                # This frees the epoch's shuffle buffer.
+                coming = _batches_from(reader, state.step)
             valid = _evaluate(learner, setup.valid, reader, state, picks_thresholds=True)
             _require_finite("validation", valid.metrics[loss_name(valid.metrics)], state.step)
-            if is_best := schedule.end_epoch(valid.metrics):
+            if is_best := schedule.record(valid.metrics):
                 state.best_valid = valid
-            epoch, loss = state.standing.epochs_done, state.epoch.mean_loss
-            state.history.append(events.EpochEnded(epoch, state.step, loss, valid.metrics, is_best))
+            figures = state.epoch.mean_loss, valid.metrics, is_best
+            state.history.append(events.Validated(epoch, state.step, *figures, part, parts))
             report(state.history[-1])
             state.total, state.epoch = state.total + state.epoch, Sums()
             if is_best or checkpointer.is_due(state.step):
                 checkpointer.save(state, is_best)
+        coming.close()
         checkpointer.restore_best(state)
 
     assert state.best_valid is not None and state.best_checkpoint is not None
@@ -83,7 +94,7 @@ def run_training(
     if setup.keeps_sample:
         save_sample(setup, learner, evaluation_reader(setup.test or setup.valid, spec.encoders))
     outcome = events.Outcome(
-        state.standing.epochs_done,
+        -(-state.step // steps),
         state.standing.best_epoch,
         state.best_checkpoint,
         state.step,
@@ -103,7 +114,12 @@ def run_training(
     return learner
 
 
-def _train_epoch(
+def _batches_from(reader: Reader, step: int) -> Generator[Batch, None, None]:
+    """The rest of the epoch that this step is in. Nothing is read before the first is asked for."""
+    yield from reader.batches(*divmod(step, reader.order.steps))
+
+
+def _train_part(
     learner: Learner,
     batches: Iterable[DeviceBatch],
     schedule: Schedule,
@@ -111,7 +127,7 @@ def _train_epoch(
     checkpointer: Checkpointer,
     report: Report,
 ) -> None:
-    """Trains what is left of the current epoch."""
+    """Trains up to the next validation."""
     steps, collectives = schedule.steps_per_epoch, learner.collectives
     look_steps, workers = LOOK_STEPS[learner.device.type], collectives.workers
     report_steps = look_steps * math.ceil(steps / look_steps / REPORTS_PER_EPOCH)
@@ -123,7 +139,7 @@ def _train_epoch(
         state.step = step = state.step + 1
         recent += learner.step(batch, step, factor)
         own_rows += batch.batch.rows
-        is_last = step % steps == 0
+        is_last = step == schedule.next_validation
         is_reported = step == 1 or is_last or step % report_steps == 0
         if not (is_reported or step % look_steps == 0 or checkpointer.is_numbered(step)):
             continue
@@ -139,7 +155,7 @@ def _train_epoch(
             state.history.append(events.Progress(step, sums.mean_loss, sums.rows_per_second, rate))
             report(state.history[-1])
             state.epoch, state.unreported = state.epoch + sums, Sums()
-        # The epoch's last step is saved after its evaluation.
+        # The last step is saved after its validation.
         if not is_last and checkpointer.is_due(step):
             checkpointer.save(state)
             since = time.perf_counter()
@@ -157,7 +173,7 @@ def _evaluate(
     # On a GPU, small batches would leave the card waiting for the host.
     batch_size = max(reader.batch_size, like.batch_size if learner.device.type == "cuda" else 0)
     reader = replace(reader, batch_size=batch_size, threads=like.threads, cache=like.cache)
-    evaluation = learner.evaluate(reader.batches(), picks_thresholds)
+    evaluation = learner.evaluate(reader, picks_thresholds)
     state.evaluation_seconds += time.perf_counter() - start
     return evaluation
 
@@ -188,13 +204,6 @@ def training_reader(setup: TrainingSetup, encoders: Encoders) -> Reader:
     place = dist.get_rank(), dist.get_world_size()
     order = setup.batch_size, data.lanes, data.shuffle_rows, seed
     return Reader(setup.train, encoders, *order, *place, cache=setup.config.speed.cache)
-
-
-def evaluation_reader(split: Split, encoders: Encoders) -> Reader:
-    """A reader without shuffling, in which each worker reads one lane straight through."""
-    rank, workers = dist.get_rank(), dist.get_world_size()
-    batch_size = EVALUATION_ROWS_PER_WORKER * workers
-    return Reader(split, encoders, batch_size, lanes=workers, rank=rank, workers=workers)
 
 
 def _require_finite(stage: str, loss: float | None, step: int) -> None:

@@ -4,15 +4,17 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from crossfuse.pipeline.config.defaults import with_first_encoding
 from crossfuse.pipeline.config.schema import Config, DataConfig
 from crossfuse.pipeline.data.features.encoders import Encoders
 from crossfuse.pipeline.data.features.fitting import fit_encoders
 from crossfuse.pipeline.data.features.growth import grow_encoders
 from crossfuse.pipeline.data.features.kinds import FeatureConfig
+from crossfuse.pipeline.data.features.pretrained import Pretrained
 from crossfuse.pipeline.data.features.roles import check_columns
-from crossfuse.pipeline.data.features.target import Target, find_target
-from crossfuse.pipeline.data.loader.holdout import choose_holdout
-from crossfuse.pipeline.data.loader.split import Split, count_split
+from crossfuse.pipeline.data.features.shape import row_shape
+from crossfuse.pipeline.data.features.target import Target, find_target, usual_loss
+from crossfuse.pipeline.data.loader.split import Split
 from crossfuse.pipeline.data.profile.columns import profile_columns
 from crossfuse.pipeline.data.sources.dataset import Dataset, open_dataset
 from crossfuse.pipeline.data.sources.schema import column_families
@@ -21,6 +23,7 @@ from crossfuse.pipeline.metrics.catalog import MONITORS
 from crossfuse.pipeline.serve.model_spec import ModelSpec, lookup_widths
 from crossfuse.pipeline.train.checkpoint.warm_start import WarmStart
 from crossfuse.pipeline.train.scaling import USUAL_BATCH
+from crossfuse.pipeline.train.splits import check_splits, count_splits
 from crossfuse.pipeline.train.training_setup import monitor_of
 
 log = logging.getLogger(__name__)
@@ -85,7 +88,7 @@ class CheckedData:
             if role in ("id", "ids")
             and column_families(stored, column).keys() <= {"text", "list of text"}
         )
-        return ModelSpec(options, encoders, train.target, widths, text_ids)
+        return ModelSpec(options, encoders, train.target, widths, text_ids, self.config.defaults)
 
 
 def check_data(config: Config) -> CheckedData:
@@ -95,74 +98,93 @@ def check_data(config: Config) -> CheckedData:
     datasets = {name: open_dataset(paths) for name, paths in locations.items() if paths}
     if config.features is not None:
         _check_features(datasets, config.features)
-    target = target_in(datasets["train"], data)
+    target = target_in(datasets["train"], config)
     check_task(config, target)
     features = config.features
     if features is None:
         ignored = [data.time] if data.time else []
-        profiles = profile_columns(datasets["train"], target, ignored)
+        profiles = profile_columns(datasets["train"], target, ignored).columns
         for left_out in (profile for profile in profiles if not profile.feature):
             log.info(f"Left out {left_out.column!r}: {left_out.note}.")
-        used = [profile for profile in profiles if profile.feature]
-        features = {p.column: FeatureConfig.model_validate(p.feature) for p in used}
+        entries = {profile.column: profile.feature for profile in profiles if profile.feature}
+        if config.defaults == 1:
+            entries = {column: with_first_encoding(entry) for column, entry in entries.items()}
+        features = {column: FeatureConfig.model_validate(entries[column]) for column in entries}
         _check_features(datasets, features)
 
-    splits = _count_splits(datasets, data, target)
+    splits = count_splits(datasets, data, target)
     check_splits(splits, config)
     data = data.model_copy(update={"positive": target.positive, "task": target.task})
     config = config.model_copy(update={"features": features, "data": data})
-    config.input_fields()
+    _check_pretrained(config)
     return CheckedData(config, datasets, splits)
 
 
-def target_in(dataset: Dataset, data: DataConfig) -> Target:
-    others = [find_target(dataset, o.label, o.positive, task=o.task) for o in data.other_labels]
-    return find_target(dataset, data.label, data.positive, data.weight, data.task, others)
+def target_in(dataset: Dataset, config: Config) -> Target:
+    data = config.data
+    others = [
+        find_target(dataset, other.label, other.positive, task=other.task, may_be_null=True)
+        for other in data.other_labels
+    ]
+    found = find_target(dataset, data.label, data.positive, data.weight, data.task, others)
+    losses = [data.loss, *(other.loss for other in data.other_labels)]
+    labels = [
+        replace(each, loss=usual_loss(dataset, each.label))
+        if each.is_regression and not loss and config.defaults > 1
+        else each
+        for each, loss in zip(found.each, losses, strict=True)
+    ]
+    target = as_configured(replace(labels[0], others=tuple(labels[1:])), data)
+    check_columns(dataset, target.roles)
+    return target
+
+
+def as_configured(target: Target, data: DataConfig) -> Target:
+    """The target with the config's settings. Its classes stay, and a loss that isn't named."""
+    others = tuple(
+        replace(
+            each,
+            loss=keys.loss or each.loss,
+            loss_weight=keys.loss_weight,
+            given=keys.given,
+            may_be_null=True,
+        )
+        for each, keys in zip(target.others, data.other_labels, strict=True)
+    )
+    loss = data.loss or target.loss
+    return replace(target, weight=data.weight, group=data.group, loss=loss, others=others)
 
 
 def check_task(config: Config, target: Target) -> None:
     """Refuses the keys that don't suit these labels."""
-    if config.data.keep_negatives < 1 and (target.is_regression or target.others):
-        raise InputError("data.keep_negatives needs one label, with two classes. Remove it.")
+    if config.data.keep_negatives < 1 and target.is_regression:
+        raise InputError("data.keep_negatives needs a first label with two classes. Remove it.")
+    for each in target.each:
+        if each.loss != "squared" and not each.is_regression:
+            raise InputError(f"The label {each.label!r} has two classes. Remove its loss.")
+    for places in target.conditions.items():
+        if any(target.each[place].is_regression for place in places):
+            label = target.each[places[0]].label
+            raise InputError(f"The label {label!r} and its `given` must both have two classes.")
     if (monitor := config.train.monitor) and monitor not in MONITORS[target.task]:
         raise InputError(f"train.monitor can't be {monitor} in a {target.task}. Remove it.")
+
+
+def _check_pretrained(config: Config) -> None:
+    """Refuses vectors that don't fit their table, by the first few."""
+    fields, derived = config.input_fields()
+    lookups = [
+        name for name, feature in fields.items() if feature.encoding not in ("log", "standard")
+    ]
+    shape = row_shape(lookups, [name for name in fields if name not in lookups], derived)
+    for column, feature in fields.items():
+        if feature.pretrained:
+            widths = {config.model.lookup_width(rows, shape) for rows in (1, 1 << 20)}
+            if len(widths) > 1 or not (width := widths.pop()):
+                raise InputError(f"features.{column}.pretrained needs a model.embedding_dim.")
+            next(Pretrained(feature.pretrained, column).rows(width))
 
 
 def _check_features(datasets: Mapping[str, Dataset], features: Mapping[str, FeatureConfig]) -> None:
     for dataset in datasets.values():
         check_columns(dataset, {column: feature.role for column, feature in features.items()})
-
-
-def _count_splits(
-    datasets: Mapping[str, Dataset], data: DataConfig, target: Target
-) -> dict[str, Split]:
-    train = datasets["train"]
-    targets = {name: target.for_scoring(datasets[name]) for name in datasets if name != "train"}
-    holdout = None if data.valid else choose_holdout(train, data.valid_share, data.time)
-    splits = {"train": count_split(train, target, holdout, keep_negatives=data.keep_negatives)}
-    if holdout is not None:
-        splits["valid"] = count_split(train, target, holdout, held_out=True)
-    return splits | {name: count_split(datasets[name], targets[name]) for name in targets}
-
-
-def check_splits(splits: Mapping[str, Split], config: Config) -> None:
-    data = config.data
-    source = ", ".join(data.train)
-    more_rows = "Add rows, change data.valid_share, or set data.valid."
-    if not splits["valid"].rows or not splits["train"].rows:
-        raise InputError(f"{source} has too few rows to hold some out for validation. {more_rows}")
-    for name, split in splits.items():
-        if not split.weight:
-            raise InputError(f"The weight {data.weight!r} is 0 in every {name} row. Correct it.")
-    for place, target in enumerate(splits["train"].target.each):
-        if splits["train"].is_constant(place):
-            raise InputError(
-                f"{source}: the rows that would train have only one "
-                f"{'value' if target.is_regression else 'class'} of {target.label!r}, not counting "
-                f"any of weight 0 or that data.keep_negatives drops. {more_rows}"
-            )
-    if splits["valid"].is_constant(0) and not splits["valid"].target.is_regression:
-        problem = f"The validation rows have only one class of {data.label!r}, so they have no AUC."
-        if config.train.monitor == "auc":
-            raise InputError(f"{problem} Set train.monitor=logloss, or validate on more rows.")
-        log.warning(problem)

@@ -123,6 +123,7 @@ class StoredRun:
         root = Folder(absolute(location))
         try:
             record = read_checksummed(root, RECORD_FILE, Record)
+            record.config.setdefault("defaults", 1)
             return cls(RunFolder(root, uuid.uuid4().hex), record)
         except (DamagedError, OSError) as error:
             raise InputError(f"{location} holds no run to resume: {error}.") from None
@@ -136,7 +137,7 @@ class StoredRun:
         before, now = map(shaping_keys, [Config.model_validate(self.record.config), config])
         if config.features is None:
             before = {key: value for key, value in before.items() if not key.startswith("features")}
-        for key in ("data.positive", "data.task"):
+        for key in ("data.positive", "data.task", "data.loss"):
             if now.get(key) is None:
                 before.pop(key, None)
         for key in before | now:

@@ -1,23 +1,39 @@
-"""The learning-rate schedule, and when to stop."""
+"""The learning-rate schedule, when to validate, and when to stop."""
 
 import math
 from dataclasses import dataclass, field
 
 from crossfuse.pipeline.config.schema import TrainConfig
+from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.metrics.catalog import as_loss
 from crossfuse.pipeline.train.events import Metrics
 
 PLATEAU_FACTOR = 0.3
+# By default, an epoch has a validation for each so many rows.
+ROWS_PER_VALIDATION, MOST_VALIDATIONS = 200_000, 4
 
 
 @dataclass
 class StoppingState:
-    """What early stopping and the plateau schedule know of the finished epochs."""
+    """What early stopping and the plateau schedule know of the validations so far.
+
+    Each one ends a part of an epoch. `parts_done` counts those of the epoch after `epochs_done`,
+    and `best_part` is 0 if the best came at its epoch's end.
+    """
 
     epochs_done: int = 0
     best_epoch: int = 0
     best_score: float | None = None
     plateaus: int = 0
+    parts_done: int = 0
+    best_part: int = 0
+
+
+def parts_per_epoch(config: TrainConfig, rows: int, steps: int) -> int:
+    wanted = 1 if config.epochs else config.validations_per_epoch
+    if wanted == "auto":
+        wanted = min(max(rows // ROWS_PER_VALIDATION, 1), MOST_VALIDATIONS)
+    return min(int(wanted), steps)
 
 
 @dataclass(frozen=True)
@@ -27,16 +43,29 @@ class Schedule:
     standing: StoppingState = field(default_factory=StoppingState)
     monitor: str = "logloss"
     pretraining_steps: int = 0
+    parts: int = 1
 
     @property
     def last_epoch(self) -> int:
         return self.config.epochs or self.config.max_epochs
 
     @property
+    def next_validation(self) -> int:
+        """The number of steps after which it comes."""
+        done = self.standing.epochs_done * self.parts + self.standing.parts_done
+        return -(-(done + 1) * self.steps_per_epoch // self.parts)
+
+    @property
+    def stalls(self) -> int:
+        """The validations since the best one."""
+        state = self.standing
+        best = (state.best_epoch - 1) * self.parts + (state.best_part or self.parts)
+        return state.epochs_done * self.parts + state.parts_done - best if state.best_epoch else 0
+
+    @property
     def finished(self) -> bool:
-        done = self.standing.epochs_done
-        stalled = 0 < self.standing.best_epoch <= done - self.config.patience
-        return done == self.last_epoch or (stalled and self.config.epochs is None)
+        is_stalled = self.config.epochs is None and self.stalls >= self.config.patience
+        return self.standing.epochs_done == self.last_epoch or is_stalled
 
     def rate_factor(self, step: int) -> float:
         """The factor on both learning rates. `step` counts from 0 at the start of the run."""
@@ -48,16 +77,22 @@ class Schedule:
             return warmup * PLATEAU_FACTOR**self.standing.plateaus
         return warmup
 
-    def end_epoch(self, valid: Metrics) -> bool:
-        """Records an epoch's validation metrics, and says whether it is the best so far."""
-        standing, watched = self.standing, valid[self.monitor]
-        assert watched is not None
-        score = -as_loss(self.monitor, watched)
-        standing.epochs_done += 1
-        if standing.epochs_done * self.steps_per_epoch <= self.pretraining_steps:
+    def record(self, valid: Metrics) -> bool:
+        """Records a validation's metrics, and says whether it is the best so far."""
+        if (watched := valid[self.monitor]) is None:
+            raise InputError(
+                f"The validation rows have no {self.monitor}, since no group has both classes. "
+                "Set train.monitor=logloss, or another data.group."
+            )
+        state, score, step = self.standing, -as_loss(self.monitor, watched), self.next_validation
+        epoch = state.epochs_done + 1
+        state.parts_done = (state.parts_done + 1) % self.parts
+        if not state.parts_done:
+            state.epochs_done = epoch
+        if step <= self.pretraining_steps:
             return False
-        if standing.best_score is not None and score <= standing.best_score:
-            standing.plateaus += 1
+        if state.best_score is not None and score <= state.best_score:
+            state.plateaus += 1
             return False
-        standing.best_score, standing.best_epoch = score, standing.epochs_done
+        state.best_score, state.best_epoch, state.best_part = score, epoch, state.parts_done
         return True

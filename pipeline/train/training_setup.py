@@ -53,6 +53,6 @@ def local_paths(folder: RunFolder, splits: Mapping[str, Split]) -> dict[str, str
     """A sample of the paths that every node must see, each with its config key."""
     keys: dict[str, str] = {}
     for name, split in splits.items():
-        keys[split.strata[0][0].file.path] = "data.train" if split.held_out else f"data.{name}"
+        keys[split.strata[0][0].file.path] = "data.train" if split.chosen else f"data.{name}"
     keys[str(folder.root)] = "checkpoint.path"
     return {path: key for path, key in keys.items() if not is_remote(path)}

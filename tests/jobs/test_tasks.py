@@ -89,7 +89,7 @@ def test_init_tells_an_amount_from_classes(tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["data.label=spend", "data.keep_negatives=0.5"], "needs one label"),
+        (["data.label=spend", "data.keep_negatives=0.5"], "needs a first label"),
         (["data.label=spend", "train.monitor=auc"], "can't be auc in a regression"),
         (["train.monitor=rmse"], "can't be rmse in a classification"),
         (["data.label=bought", "data.task=regression"], "a regression needs numbers"),

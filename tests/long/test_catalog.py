@@ -12,7 +12,7 @@ import pytest
 import requests
 import uvicorn
 from mlflow.pyfunc import scoring_server
-from samples import catalog_config, make_setup
+from samples import catalog_config, make_setup, request_config
 from servers import free_port, wait_until
 from training import train
 
@@ -24,6 +24,7 @@ from crossfuse.pipeline.train.run_record import StoredRun
 
 SHORT = ["train.epochs=2", "train.batch_size=60", "checkpoint.every_steps=7"]
 SHORT += ["checkpoint.background=false"]
+LABELS = "[{label: bought, given: click}, {label: spend, loss: tweedie}]"
 MIXED = ["features.site.sharding=data_parallel", "features.review.sharding=row_wise"]
 MIXED += ["features.tags.sharding=column_wise"]
 
@@ -59,11 +60,28 @@ def without_noise(model):
 @pytest.mark.parametrize("model", CATALOG)
 def test_a_sharded_and_resumed_run_serves_one_worker_s_scores(tmp_path, model):
     config, options = catalog_config(tmp_path, model), [*SHORT, *without_noise(model)]
-    alone, job = train(make_setup(config, *options)), make_setup(config, *options, *MIXED)
+    assert_the_same_everywhere(tmp_path, config, options, MIXED, least_auc=0.7)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        ["features.item.sharding=row_wise", "features.visits.transformer=true", "model.type=drim"],
+        ["features.item.sharding=column_wise", "model.type=ple", f"data.other_labels={LABELS}"],
+    ],
+    ids=["transformer", "several-labels"],
+)
+def test_so_does_one_with_a_sequence(tmp_path, changes):
+    options = [*SHORT, *without_noise("dcn"), *changes]
+    assert_the_same_everywhere(tmp_path, request_config(tmp_path, 75), options, [], least_auc=0.55)
+
+
+def assert_the_same_everywhere(tmp_path, config, options, shardings, least_auc):
+    alone, job = train(make_setup(config, *options)), make_setup(config, *options, *shardings)
     train(job, 2, stop_before=9)
     resumed = train(job, 2)
     assert (resumed.started.step, resumed.outcome.rows_trained) == (7, 1200)
-    assert alone.outcome.metrics["test_auc"] > 0.7
+    assert alone.outcome.metrics["test_auc"] > least_auc
     assert resumed.scores == pytest.approx(alone.scores, abs=1e-4)
 
     stored = StoredRun.open(str(job.folder.root))
@@ -73,7 +91,8 @@ def test_a_sharded_and_resumed_run_serves_one_worker_s_scores(tmp_path, model):
         pq.read_table(tmp_path / "test"),
     )
     with local_copy(uri) as registered:
-        served = over_http(mlflow.pyfunc.load_model(str(registered)), rows.to_pylist())
+        records = rows.select(crossfuse.load(registered).columns).to_pylist()
+        served = over_http(mlflow.pyfunc.load_model(str(registered)), records)
     crossfuse.predict(uri, tmp_path / "test", tmp_path / "scores.parquet")
     graph = onnxruntime.InferenceSession(crossfuse.export(uri, tmp_path / "export").onnx)
     for scores in (
@@ -82,6 +101,10 @@ def test_a_sharded_and_resumed_run_serves_one_worker_s_scores(tmp_path, model):
         graph.run(["score"], crossfuse.load(tmp_path / "export").encode(rows))[0],
     ):
         assert scores == pytest.approx(resumed.scores, abs=1e-5)
+    model = crossfuse.load(tmp_path / "export")
+    for name, scores in model.predict(rows).to_pydict().items():
+        if name.startswith("score_"):
+            assert graph.run([name], model.encode(rows))[0] == pytest.approx(scores, rel=1e-4)
 
 
 @pytest.mark.parametrize("sharding", ["table_wise", "column_wise"])

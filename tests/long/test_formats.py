@@ -35,16 +35,18 @@ def scores(model, rows):
     return crossfuse.load(model).predict(rows)["score"].to_numpy()
 
 
+def without_later_keys(read, stored):
+    if not isinstance(stored, dict):
+        return read
+    return {key: without_later_keys(read[key], stored[key]) for key in stored}
+
+
 def test_a_config_with_every_key_keeps_its_values(own_home):
     stored = yaml.safe_load((own_home / "nightly.yaml").read_text())
     read = load_config("nightly.yaml").resolved()
     # The same value, as it is spelled now.
-    assert stored["speed"].pop("overlap") is None and read["speed"]["overlap"] == "auto"
-    for name, section in stored.items():
-        kept = (
-            {key: read[name][key] for key in section} if isinstance(section, dict) else read[name]
-        )
-        assert kept == section
+    assert stored["speed"].pop("overlap") in (None, "auto") and read["speed"]["overlap"] == "auto"
+    assert without_later_keys(read, stored) == stored
 
 
 def test_each_type_of_model_gives_the_same_scores(expected):

@@ -252,6 +252,8 @@ def test_no_change_of_type_blocks_later_nights(team, caplog):
 
 
 def test_a_newest_day_that_is_rewritten_or_skipped_is_named_and_never_judged_on(team):
+    # Without a time, the gate's rows are known by their places, which a rewrite moves.
+    team.config.write_text(re.sub(r"\n  time: .*", "", team.config.read_text()))
     team.promotes(1)
     team.write(1, team.clicks(1).slice(100))
     assert "2026-01-01 was rewritten. The next new day" in team.night(1).reason

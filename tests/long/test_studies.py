@@ -22,7 +22,7 @@ from crossfuse.pipeline.studies.settings import default_space, draws, parse_swee
 from crossfuse.pipeline.studies.statistics import estimates, over_seeds
 from crossfuse.pipeline.studies.trial_run import TrialRun
 from crossfuse.pipeline.tracking.store import connect
-from crossfuse.pipeline.train.events import EpochEnded
+from crossfuse.pipeline.train.events import Validated
 
 SHORT = ["train.epochs=3", "train.batch_size=200", "checkpoint.background=false"]
 
@@ -50,7 +50,7 @@ def test_an_interrupted_comparison_goes_on_and_equals_plain_runs(shared, monkeyp
     on_event, epochs = TrialRun.on_event, []
 
     def interrupting(running, event):
-        epochs.extend([event] * isinstance(event, EpochEnded))
+        epochs.extend([event] * isinstance(event, Validated))
         if len(epochs) == 11:
             raise KeyboardInterrupt
         on_event(running, event)
@@ -85,8 +85,9 @@ def test_an_interrupted_comparison_goes_on_and_equals_plain_runs(shared, monkeyp
         entries["lr"].metrics["auc"].value - best.metrics["auc"].value
     )
     assert best.differences["logloss"].high == 0
-    # A weight for each row of the tables, two for each scaled number, and a bias.
-    assert entries["lr"].parameters == sum(shard.rows for shard in plain[0].started.plan) + 5
+    # A weight for each row of the tables, two for each scaled number, the ramps and a bias.
+    rows = sum(shard.rows for shard in plain[0].started.plan)
+    assert entries["lr"].parameters == rows + 4 + 32 + 1
     assert Path(result.plot).read_bytes().startswith(b"\x89PNG")
     _, _, *pasted = shlex.split(of_compare(result, str(shared.config), SHORT).rpartition(": ")[2])
     assert load_config(pasted[0], pasted[1:]).model.type == best.model
@@ -97,9 +98,16 @@ def test_an_interrupted_comparison_goes_on_and_equals_plain_runs(shared, monkeyp
 def test_a_comparison_on_two_workers_without_test_rows(shared):
     overrides = [*SHORT, "cluster.workers=2", "data.test=null", "name=two"]
     result = crossfuse.compare(shared.config, overrides, seeds=1)
-    (run,) = children(shared.client, result.run_id)
+    entries = {entry.model: entry for entry in result.entries}
+    assert len(entries) == len(children(shared.client, result.run_id)) == 2
+    trees, (network,) = entries.pop("trees"), entries.values()
+    assert trees.metrics["auc"].value > 0.8
+    # Only if both scored the same rows in the same order is their difference the surer figure.
+    gap = max(entry.differences["logloss"].reach for entry in result.entries)
+    assert 0 < gap < 0.8 * trees.metrics["logloss"].reach
+    run = shared.client.get_run(network.run_ids[0])
     assert (result.split, run.data.params["workers"]) == ("valid", "2")
-    assert result.entries[0].metrics["auc"].value == run.data.metrics["valid_auc"]
+    assert network.metrics["auc"].value == run.data.metrics["valid_auc"]
 
 
 def test_tuning_outlives_a_failure_stops_weak_trials_and_writes_the_best(shared, tmp_path):

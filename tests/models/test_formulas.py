@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from crossfuse.models.catalog import CATALOG
-from crossfuse.models.network import Inputs, Network
+from crossfuse.models.inputs import Inputs
+from crossfuse.models.network import Network
 from crossfuse.models.options import RowShape
 from crossfuse.models.sequence import GROUP_ROWS
 
@@ -174,7 +175,28 @@ def lstm(reader, tokens):
     return np.max(states, axis=0)
 
 
+def dlrm(towers, e):
+    vectors = [array(towers.constant), *e]
+    return deep(towers.top, np.append(vectors[0], [a @ b for a, b in combinations(vectors, 2)]))
+
+
+def gated_experts(towers, e):
+    """For one label. Each level has its own experts first, and then the shared ones."""
+    own = shared = e.ravel()
+    for level in towers.levels:
+        inputs = [own if owner == 0 else shared for owner in level.owners]
+        outputs = [mlp(linears(each), x) for each, x in zip(level.experts, inputs, strict=True)]
+        weights = [
+            np.exp(gate(x)) for gate, x in zip(linears(level.gates), (own, shared), strict=False)
+        ]
+        mixed = [w @ np.array(outputs) / w.sum() for w in weights]
+        own, shared = mixed[0], mixed[-1]
+    return deep(towers.heads[0], own)
+
+
 TABULAR = [
+    ("dlrm", PLAIN, dlrm),
+    *((model, PLAIN, gated_experts) for model in ("mmoe", "ple")),
     ("lr", {}, lambda towers, e: towers.bias.item()),
     ("fm", {}, lambda towers, e: towers.bias.item() + pair_sum(e)),
     ("ffm", {}, ffm),

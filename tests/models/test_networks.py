@@ -8,7 +8,8 @@ import torch
 from crossfuse.models.catalog import CATALOG
 from crossfuse.models.field_axes import FieldAxes, FieldChange
 from crossfuse.models.frozen import freeze
-from crossfuse.models.network import Inputs, Network
+from crossfuse.models.inputs import Inputs
+from crossfuse.models.network import Network
 from crossfuse.models.options import RowShape, SequenceOptions
 
 VARIANTS = {

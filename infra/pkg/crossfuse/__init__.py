@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from crossfuse.jobs.demos.adult import demo
     from crossfuse.jobs.demos.week import demo_nightly
     from crossfuse.jobs.doctor import doctor
+    from crossfuse.jobs.embeddings import embeddings
     from crossfuse.jobs.evaluate import evaluate
     from crossfuse.jobs.explain import explain
     from crossfuse.jobs.export import export
@@ -41,9 +42,9 @@ _MODULES = {
 }
 __all__ = [
     "InputError", "Model", "RunError", "bench", "compare", "convert", "demo", "demo_nightly",
-    "doctor", "evaluate", "explain", "export", "follow_job", "init", "job_status", "load",
-    "nightly", "plan", "predict", "promote", "rollback", "status", "stop_job", "submit", "train",
-    "tune", "ui",
+    "doctor", "embeddings", "evaluate", "explain", "export", "follow_job", "init", "job_status",
+    "load", "nightly", "plan", "predict", "promote", "rollback", "status", "stop_job", "submit",
+    "train", "tune", "ui",
 ]  # fmt: skip
 
 

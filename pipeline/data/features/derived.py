@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from crossfuse.pipeline.data.features.ids import GOLDEN, Keys, as_ids, mix, row_keys
-from crossfuse.pipeline.data.features.lists import as_vectors, split_lists
+from crossfuse.pipeline.data.features.lists import as_vectors, latest_items, matches, split_lists
 from crossfuse.pipeline.data.features.numbers import as_floats, comparable, signed_log
 from crossfuse.pipeline.data.features.roles import Role
 from crossfuse.pipeline.data.features.text import Texts
@@ -22,18 +22,27 @@ TEXT_ROWS = 1024
 # In a cross, numbers that differ by less than about a fifth are one value.
 CROSS_STEPS = 5
 
+Form = Literal[
+    "characters", "words", "tokens", "cross", "hour", "weekday", "items", "element", "latest",
+    "sequence", "matches", "recency",
+]  # fmt: skip
 Columns: TypeAlias = pa.RecordBatch | Mapping[str, pa.Array]
 
 
 @dataclass(frozen=True)
 class Derived:
-    """A column made from raw ones. `size` is an n-gram's length, a token limit or an index."""
+    """A column made from raw ones. `size` is an n-gram's length, the most items or an index.
+
+    A `sequence` is attended over from its `target`.
+    """
 
     column: str
-    form: Literal["characters", "words", "tokens", "cross", "hour", "weekday", "items", "element"]
+    form: Form
     sources: dict[str, Role]
     size: int = 0
     separator: str = ""
+    target: str = ""
+    has_transformer: bool = False
 
 
 def with_derived(raw: Columns, derived: Sequence[Derived]) -> Columns:
@@ -44,6 +53,7 @@ def with_derived(raw: Columns, derived: Sequence[Derived]) -> Columns:
     times = cache(lambda source: as_timestamps(source, raw[source]))
     lengths = Counter(next(iter(made.sources)) for made in derived if made.form == "element")
     vectors = cache(lambda source: as_vectors(source, raw[source], lengths[source]))
+    matched = cache(lambda source, target: matches(source, raw[source], target, raw[target]))
     for made in derived:
         source = next(iter(made.sources))
         match made.form:
@@ -61,6 +71,10 @@ def with_derived(raw: Columns, derived: Sequence[Derived]) -> Columns:
                 columns[made.column] = split_lists(source, raw[source], made.separator)
             case "element":
                 columns[made.column] = pa.array(vectors(source)[made.size])
+            case "latest" | "sequence":
+                columns[made.column] = latest_items(raw[source], made.size)
+            case "matches" | "recency":
+                columns[made.column] = matched(*made.sources)[made.form]
             case "cross":
                 columns[made.column] = as_ids(_crossed(raw, made.sources))
     return columns

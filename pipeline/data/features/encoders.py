@@ -1,22 +1,22 @@
 """Fitted encoders: raw columns to table rows and scaled numbers, in training and serving alike."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, get_args
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from crossfuse.models.options import Field, Group, RowShape
+from crossfuse.models.options import RowShape
 from crossfuse.pipeline.data.features.derived import Columns, Derived, sources_of, with_derived
 from crossfuse.pipeline.data.features.ids import Keys, canonical_ids, distinct_ids, id_keys
-from crossfuse.pipeline.data.features.key_index import KeyIndex
+from crossfuse.pipeline.data.features.key_index import KeyIndex, find_sorted
 from crossfuse.pipeline.data.features.kinds import FieldKind
 from crossfuse.pipeline.data.features.lists import list_items
 from crossfuse.pipeline.data.features.numbers import as_floats, comparable, signed_log
 from crossfuse.pipeline.data.features.roles import Role
+from crossfuse.pipeline.data.features.shape import row_shape
 from crossfuse.pipeline.data.sources.schema import family
 
 # Every table starts with these two rows.
@@ -24,6 +24,7 @@ UNSEEN_ROW, NULL_ROW, RESERVED_ROWS = 0, 1, 2
 # In standard deviations. One wild value must not overflow the cross network's polynomial.
 SCALED_LIMIT = 10.0
 LISTED_COUNTS = 4096
+_COUNTS = np.append(np.nan, np.arange(LISTED_COUNTS))
 # Up to this many rows, the time goes on the calls and not on the rows.
 FEW_ROWS = 32
 
@@ -138,19 +139,11 @@ class BinsEncoder(TableEncoder):
         return RESERVED_ROWS + len(self.common) + len(self.edges) + 1
 
     def lookup(self, values: pa.Array) -> NDArray[np.int32]:
-        if not pa.types.is_integer(values.type):
-            return self._search(as_floats(self.column, values))
-        # Most whole numbers are small counts, whose rows are in a list.
-        places = _from_one(values)
-        rows = self._rows_of_counts.take(places, mode="clip")
-        is_unlisted = (places - 1).view(np.uint64) >= LISTED_COUNTS
-        if len(others := np.flatnonzero(is_unlisted & _present(values))):
-            rows[others] = self._search(as_floats(self.column, values.take(others)))
-        return rows
+        return _by_number(self.column, values, self._search, self._rows_of_counts)
 
     @cached_property
     def _rows_of_counts(self) -> NDArray[np.int32]:
-        return self._search(np.append(np.nan, np.arange(LISTED_COUNTS)))
+        return self._search(_COUNTS)
 
     def _search(self, numbers: NDArray[np.float64]) -> NDArray[np.int32]:
         return self.rows_of(comparable(numbers))
@@ -167,10 +160,33 @@ class BinsEncoder(TableEncoder):
         """
         after = np.nextafter(self.common, np.inf)
         starts = np.unique(np.concatenate([[-np.inf], self.edges, self.common, after]))
-        places, is_common = _find(self.common, starts)
+        places, is_common = find_sorted(self.common, starts)
         bins = len(self.common) + np.searchsorted(self.edges, starts, side="right")
         rows = RESERVED_ROWS + np.where(is_common, places, bins)
         return np.append(starts, np.nan), np.array([NULL_ROW, *rows, NULL_ROW], np.int32)
+
+
+@dataclass(frozen=True, eq=False)
+class PiecewiseEncoder(BinsEncoder):
+    """Beside its bin, a number gets a position from 0 to 1, which is linear between the knots."""
+
+    knots: NDArray[np.float64]
+
+    def positions(self, values: pa.Array) -> pa.Array:
+        """Null becomes NaN."""
+        return pa.array(_by_number(self.column, values, self._position, self._positions_of_counts))
+
+    @cached_property
+    def _positions_of_counts(self) -> NDArray[np.float32]:
+        return self._position(_COUNTS)
+
+    def _position(self, numbers: NDArray[np.float64]) -> NDArray[np.float32]:
+        found = np.interp(comparable(numbers), self.knots, self._levels)
+        return np.where(np.isnan(numbers), np.nan, found).astype(np.float32)
+
+    @cached_property
+    def _levels(self) -> NDArray[np.float64]:
+        return np.linspace(0, 1, len(self.knots))
 
 
 @dataclass(frozen=True, eq=False)
@@ -217,6 +233,10 @@ class Encoders:
         return tuple(encoder for encoder in self.lookups if not isinstance(encoder, SharedEncoder))
 
     @cached_property
+    def piecewise(self) -> tuple[PiecewiseEncoder, ...]:
+        return tuple(encoder for encoder in self.lookups if isinstance(encoder, PiecewiseEncoder))
+
+    @cached_property
     def table_of_field(self) -> list[int]:
         """For each of the lookups, its table's place in `tables`."""
         return [self.tables.index(getattr(encoder, "owner", encoder)) for encoder in self.lookups]
@@ -224,7 +244,7 @@ class Encoders:
     @cached_property
     def shape(self) -> RowShape:
         lookups, numbers = ([each.column for each in own] for own in (self.lookups, self.scaled))
-        return row_shape(lookups, numbers, self.derived)
+        return row_shape(lookups, numbers, self.derived, {each.column for each in self.piecewise})
 
     @cached_property
     def roles(self) -> dict[str, Role]:
@@ -232,7 +252,7 @@ class Encoders:
         return sources_of({encoder.column: encoder.kind for encoder in self.all}, self.derived)
 
     def encode(self, raw: Columns) -> pa.RecordBatch:
-        """A column for each encoder, named by its place: the lookups first, then the numbers."""
+        """Columns named by their place: the lookups, the scaled numbers, and the positions."""
         columns = with_derived(raw, self.derived)
         is_few = 0 < len(columns[self.all[0].column]) <= FEW_ROWS
         together = self._encode_together(columns) if is_few else {}
@@ -240,6 +260,7 @@ class Encoders:
             together[e.column] if e.column in together else e.encode(columns[e.column])
             for e in self.all
         ]
+        arrays += [encoder.positions(columns[encoder.column]) for encoder in self.piecewise]
         return pa.RecordBatch.from_arrays(arrays, [*map(str, range(len(arrays)))])
 
     def _encode_together(self, columns: Columns) -> dict[str, pa.Array]:
@@ -261,62 +282,18 @@ class Encoders:
         return {e.column: every.slice(n * count, count) for n, e in enumerate(done)}
 
 
-@dataclass(frozen=True)
-class EncodedRows:
-    """Encoded rows as [columns, rows] matrices. `lists` are keyed by their field's place."""
-
-    ids: NDArray[np.int32]
-    lists: dict[int, pa.LargeListArray]
-    floats: NDArray[np.float32]  # the scaled numbers, then any labels and the weight
-
-    @classmethod
-    def of(cls, encoded: pa.RecordBatch) -> "EncodedRows":
-        ids, floats, lists = [], [], {}
-        for place, column in enumerate(encoded.columns):
-            if isinstance(column, pa.Int32Array):
-                ids.append(column.to_numpy())
-            elif isinstance(column, pa.FloatArray):
-                floats.append(column.to_numpy())
-            else:
-                lists[place] = column
-
-        def matrix(columns: list[np.ndarray], dtype: type) -> np.ndarray:
-            return np.array(columns, dtype).reshape(len(columns), len(encoded))
-
-        return cls(matrix(ids, np.int32), lists, matrix(floats, np.float32))
-
-    @classmethod
-    def joined(cls, pieces: Sequence["EncodedRows"]) -> "EncodedRows":
-        return cls(
-            np.concatenate([piece.ids for piece in pieces], axis=1),
-            {n: pa.concat_arrays([piece.lists[n] for piece in pieces]) for n in pieces[0].lists},
-            np.concatenate([piece.floats for piece in pieces], axis=1),
-        )
-
-    def __len__(self) -> int:
-        return self.ids.shape[1]
-
-    def __getitem__(self, run: slice) -> "EncodedRows":
-        lists = {place: column[run] for place, column in self.lists.items()}
-        return EncodedRows(self.ids[:, run], lists, self.floats[:, run])
-
-    def take(self, order: NDArray[np.int64]) -> "EncodedRows":
-        lists = {place: column.take(order) for place, column in self.lists.items()}
-        return EncodedRows(self.ids.take(order, axis=1), lists, self.floats.take(order, axis=1))
-
-
-def row_shape(
-    lookups: Sequence[str], numbers: Sequence[str], derived: Sequence[Derived]
-) -> RowShape:
-    forms = {made.column: made.form for made in derived}
-    sources = {made.column: next(iter(made.sources)) for made in derived if made.form != "cross"}
-    special: dict[str | None, Group] = {"cross": "crosses", "tokens": "sequences"}
-    groups = {name: special.get(forms.get(name), "lookups") for name in lookups}
-    groups |= dict.fromkeys(numbers, "numbers")
-    named = tuple(Field(name, group, sources.get(name, name)) for name, group in groups.items())
-    texts = [n for n, column in enumerate(lookups) if forms.get(column) in ("characters", "words")]
-    counts: Any = {group: [*groups.values()].count(group) for group in get_args(Group)}
-    return RowShape(**counts, texts=tuple(texts), named=named)
+def _by_number(
+    column: str, values: pa.Array, function: Callable[[np.ndarray], np.ndarray], listed: np.ndarray
+) -> np.ndarray:
+    """Applies `function`. Most whole numbers are small counts, whose results are `listed`."""
+    if not pa.types.is_integer(values.type):
+        return function(as_floats(column, values))
+    places = _from_one(values)
+    results = listed.take(places, mode="clip")
+    is_unlisted = (places - 1).view(np.uint64) >= LISTED_COUNTS
+    if len(others := np.flatnonzero(is_unlisted & _present(values))):
+        results[others] = function(as_floats(column, values.take(others)))
+    return results
 
 
 def _from_one(integers: pa.Array) -> NDArray[np.int64]:
@@ -339,11 +316,3 @@ def _present(values: pa.Array) -> NDArray[np.bool_] | bool:
 
 def _is_text(values: pa.Array) -> bool:
     return not pa.types.is_dictionary(values.type) and family(values.type) == "text"
-
-
-def _find(known: np.ndarray, values: np.ndarray) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    """Each value's place in the sorted array `known`, and whether it is really there."""
-    if len(known) == 0:
-        return np.zeros(len(values), np.int64), np.zeros(len(values), bool)
-    places = np.minimum(np.searchsorted(known, values), len(known) - 1)
-    return places, known[places] == values

@@ -1,13 +1,16 @@
 """What the model looks up, given the config's features and its model."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
-from crossfuse.models.options import ModelOptions, SequenceOptions
+from crossfuse.models.options import ModelOptions, RowShape, SequenceOptions
 from crossfuse.pipeline.data.features.derived import Derived
 from crossfuse.pipeline.data.features.kinds import FeatureConfig, Sharding
+from crossfuse.pipeline.data.features.roles import Role
 from crossfuse.pipeline.errors import InputError, did_you_mean
 
 CROSS = FeatureConfig.model_validate({"kind": "id", "size": 1 << 22})
+MATCH = FeatureConfig.model_validate("number")
 
 
 def input_fields(
@@ -24,8 +27,15 @@ def input_fields(
         derived.append(made)
 
     texts = {c: f for c, f in features.items() if f.kind == "text"}
+    # Without embeddings there is nothing to attend to, and a sequence is an averaged list.
+    attends = model.lookup_width(1, RowShape(1, 0)) > 0
+    histories = {c: f for c, f in features.items() if f.kind == "sequence"}
+    histories = {column: _in_shared_table(f, features) for column, f in histories.items()}
     for column, feature in features.items():
-        if feature.kind == "time":
+        if column in histories:
+            items = 1 if attends else feature.length or 1
+            add(Derived(f"{column}:latest", "latest", {column: "ids"}, items), histories[column])
+        elif feature.kind == "time":
             for form in ("hour", "weekday"):
                 add(Derived(f"{column}:{form}", form, {column: "time"}), _of_time(feature))
         elif feature.length:
@@ -41,6 +51,10 @@ def input_fields(
                 made = Derived(f"{column}:{size}-grams", "characters", {column: "text"}, size)
                 add(made, feature)
             add(Derived(f"{column}:words", "words", {column: "text"}), feature)
+        if feature.target:
+            for match in ("matches", "recency"):
+                sources: dict[str, Role] = {column: "ids", feature.target: "id"}
+                add(Derived(f"{column}:{match}", match, sources), MATCH)
     for cross in getattr(model, "crosses", ()):
         for column in cross:
             if column not in features or features[column].kind not in ("id", "number"):
@@ -49,6 +63,12 @@ def input_fields(
                     f"model.crosses: {column!r} is no feature of kind id or number.{hint}"
                 )
         add(Derived("×".join(cross), "cross", {c: features[c].kind for c in cross}), CROSS)
+    if attends:
+        _check_histories(histories, features, model, sharding)
+        for column, feature in histories.items():
+            size, target = feature.length or 1, feature.target or ""
+            made = Derived(f"{column}:sequence", "sequence", {column: "ids"}, size, target=target)
+            add(replace(made, has_transformer=feature.transformer), feature)
     if isinstance(model, SequenceOptions):
         if not texts:
             raise InputError(
@@ -62,6 +82,31 @@ def input_fields(
                 )
             add(Derived(f"{column}:tokens", "tokens", {column: "text"}, model.max_tokens), feature)
     return fields, tuple(derived)
+
+
+def _in_shared_table(
+    feature: FeatureConfig, features: Mapping[str, FeatureConfig]
+) -> FeatureConfig:
+    """A sequence's table is its target's, unless it names another."""
+    target = feature.target or ""
+    return feature.model_copy(update={"table": feature.table or features[target].table or target})
+
+
+def _check_histories(
+    histories: Mapping[str, FeatureConfig],
+    features: Mapping[str, FeatureConfig],
+    model: ModelOptions,
+    sharding: Sharding,
+) -> None:
+    owners = {feature.table or "" for feature in histories.values()}
+    for owner in owners:
+        if (features[owner].sharding or sharding) == "data_parallel":
+            raise InputError(
+                f"A sequence's table can't be copied. Set features.{owner}.sharding=auto."
+            )
+    owners |= {features[f.target].table or f.target for f in histories.values() if f.target}
+    if len(owners) > 1 and getattr(model, "field_widths", None) == "paper":
+        raise InputError("With field_widths paper, all sequences and targets need the same table.")
 
 
 def _of_time(feature: FeatureConfig) -> FeatureConfig:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import repeat
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -19,21 +19,22 @@ from crossfuse.pipeline.data.features.derived import (
     sources_of,
     with_derived,
 )
-from crossfuse.pipeline.data.features.ids import Keys, distinct_ids, id_keys
-from crossfuse.pipeline.data.features.kinds import MAX_TABLE_ROWS, FeatureConfig
+from crossfuse.pipeline.data.features.ids import Keys, distinct_ids, id_keys, row_keys
+from crossfuse.pipeline.data.features.kinds import COMMON_VALUE_COUNT, MAX_TABLE_ROWS, FeatureConfig
 from crossfuse.pipeline.data.features.lists import list_items
 from crossfuse.pipeline.data.features.numbers import as_floats, comparable, signed_log
+from crossfuse.pipeline.data.features.pretrained import Pretrained
+from crossfuse.pipeline.data.features.target import Target
 from crossfuse.pipeline.data.sources.sample import Chunks
 from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.metrics.intervals import numbered_groups
 from crossfuse.pipeline.metrics.keyed_sums import KeyedSums
 from crossfuse.pipeline.system.memory import host_memory
 
 NUMBER_SAMPLE_ROWS = 1 << 18
-# A number that this many sampled rows share gets a table row of its own.
-COMMON_VALUE_ROWS = 20
 # A larger hashed table shares frequencies between rows, so that no worker keeps one for each.
 HASH_FREQUENCIES = 1 << 20
-COUNTING_BYTES_PER_ID = 80
+COUNTING_BYTES_PER_ID = 110
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,16 @@ class TrainingRows(Protocol):
 
     @property
     def rows(self) -> int: ...
+    @property
+    def target(self) -> Target: ...
     def sample(self, columns: list[str], max_rows: int) -> tuple[int, Chunks]: ...
+
+
+class _Marks(NamedTuple):
+    """For each row of a chunk: whether it is in the numbers' sample, and any group's number."""
+
+    sampled: NDArray[np.bool_]
+    groups: NDArray[np.int64] | None
 
 
 def fit_encoders(
@@ -75,14 +85,18 @@ def _fit(
     kinds = {column: kind for fitter in fitters for column, kind in fitter.kinds.items()}
     derived = [made for made in derived if made.column in kinds]
     rows, chunks = split.sample(list(sources_of(kinds, derived)), max_rows)
-    random = np.random.default_rng(0)
+    random, group, first_group = np.random.default_rng(0), split.target.group, 0
     with ThreadPoolExecutor(min(pa.cpu_count(), 8)) as pool:
         for file, chunk in chunks if fitters else ():
             with file.named_in_errors():
                 for raw in small_chunks(chunk, derived):
                     sampled = random.random(len(raw)) < NUMBER_SAMPLE_ROWS / rows
-                    columns = with_derived(raw, derived)
-                    list(pool.map(_add_chunk, fitters, repeat(columns), repeat(sampled)))
+                    groups = None
+                    if group is not None:
+                        groups = first_group + numbered_groups(row_keys(group, raw[group]))
+                        first_group = int(groups.max()) + 1
+                    columns, marks = with_derived(raw, derived), _Marks(sampled, groups)
+                    list(pool.map(_add_chunk, fitters, repeat(columns), repeat(marks)))
     return {fitter.column: fitter.finish(rows) for fitter in fitters}
 
 
@@ -94,23 +108,23 @@ class _Fitter:
         self.kind = feature.field_kind
         self.kinds = {column: self.kind}
 
-    def add(self, column: str, values: pa.Array, sampled: NDArray[np.bool_]) -> None:
+    def add(self, column: str, values: pa.Array, marks: _Marks) -> None:
         raise NotImplementedError
 
     def finish(self, rows: int) -> encoders.TableEncoder | encoders.ScaledEncoder:
         raise NotImplementedError
 
 
-def _add_chunk(fitter: _Fitter, chunk: Columns, sampled: NDArray[np.bool_]) -> None:
+def _add_chunk(fitter: _Fitter, chunk: Columns, marks: _Marks) -> None:
     for column in fitter.kinds:
-        fitter.add(column, chunk[column], sampled)
+        fitter.add(column, chunk[column], marks)
 
 
 class MostCommonIds(KeyedSums):
     """Counts ids, forgetting the rarest whenever there are more than `capacity`."""
 
-    def __init__(self, capacity: int) -> None:
-        super().__init__(columns=1)
+    def __init__(self, capacity: int, columns: int = 1) -> None:
+        super().__init__(columns)
         self.capacity = capacity
 
     def shrink(self, keys: Keys, sums: NDArray[np.float64]) -> tuple[Keys, NDArray[np.float64]]:
@@ -126,8 +140,8 @@ def _largest(counts: NDArray[np.float64], limit: int) -> NDArray[np.int64] | sli
 
 
 class _EveryId(KeyedSums):
-    def __init__(self, column: str) -> None:
-        super().__init__(columns=1)
+    def __init__(self, column: str, columns: int) -> None:
+        super().__init__(columns)
         self._column = column
         self._most = host_memory()[1] // COUNTING_BYTES_PER_ID
 
@@ -146,24 +160,34 @@ class _VocabularyFitter(_Fitter):
         super().__init__(column, feature)
         # Spare room gives an id time to show that it is common before it is forgotten.
         capacity = max(2 * feature.size, 1 << 16)
-        self.counts = _EveryId(column) if feature.encoding == "exact" else MostCommonIds(capacity)
+        # Each id's lookups, and its groups.
+        is_exact = feature.encoding == "exact"
+        self.counts = _EveryId(column, 2) if is_exact else MostCommonIds(capacity, 2)
         self.nulls = 0
         self.lookups = 0
 
-    def add(self, column: str, values: pa.Array, sampled: NDArray[np.bool_]) -> None:
+    def add(self, column: str, values: pa.Array, marks: _Marks) -> None:
+        groups = marks.groups
         if self.kinds[column] == "ids":
             values, lengths = list_items(values)
+            groups = None if groups is None else np.repeat(groups, lengths)
             self.nulls += int((lengths == 0).sum())
         ids, places = distinct_ids(column, values)
         counts = np.bincount(places, minlength=len(ids)).astype(float)
         valid = ids.is_valid().to_numpy(zero_copy_only=False)
         self.nulls += int(counts[~valid].sum())
         self.lookups += int(counts[valid].sum())
-        self.counts.add(id_keys(ids)[valid], counts[None, valid])
+        both = np.stack([counts, _evidence(places, groups, len(ids))])
+        self.counts.add(id_keys(ids)[valid], both[:, valid])
 
     def finish(self, rows: int) -> encoders.VocabularyEncoder:
-        keys, (counts,) = self.counts.totals()
-        common = counts >= self.feature.min_count
+        if self.feature.pretrained:
+            # An id with a vector is known, though no training row has it.
+            for ids in Pretrained(self.feature.pretrained, self.column).ids():
+                keys = row_keys(self.column, ids)
+                self.counts.add(keys, np.outer([0, self.feature.min_count], np.ones(len(keys))))
+        keys, (counts, evidence) = self.counts.totals()
+        common = evidence >= self.feature.min_count
         keys, counts = keys[common], counts[common]
         is_exact = self.feature.encoding == "exact"
         room = (MAX_TABLE_ROWS if is_exact else self.feature.size) - encoders.RESERVED_ROWS
@@ -193,7 +217,7 @@ class _HashFitter(_Fitter):
         self.encoder = encoders.HashEncoder(column, self.kind, no_frequencies, feature.size)
         self.lookups = np.zeros(min(feature.size, HASH_FREQUENCIES), np.int64)
 
-    def add(self, column: str, values: pa.Array, sampled: NDArray[np.bool_]) -> None:
+    def add(self, column: str, values: pa.Array, marks: _Marks) -> None:
         rows = replace(self.encoder, column=column, kind=self.kinds[column]).encode(values)
         rows = rows.flatten() if self.kinds[column] == "ids" else rows
         np.add.at(self.lookups, rows.to_numpy() % len(self.lookups), 1)
@@ -206,14 +230,20 @@ class _NumberFitter(_Fitter):
     def __init__(self, column: str, feature: FeatureConfig) -> None:
         super().__init__(column, feature)
         self.sample: list[NDArray[np.float64]] = []
+        self.groups: list[NDArray[np.int64]] = []
 
-    def add(self, column: str, values: pa.Array, sampled: NDArray[np.bool_]) -> None:
-        self.sample.append(as_floats(self.column, values)[sampled])
+    def add(self, column: str, values: pa.Array, marks: _Marks) -> None:
+        self.sample.append(as_floats(self.column, values)[marks.sampled])
+        self.groups += [] if marks.groups is None else [marks.groups[marks.sampled]]
 
     def finish(self, rows: int) -> encoders.BinsEncoder | encoders.ScaledEncoder:
         sample = np.concatenate(self.sample)
+        groups = np.concatenate(self.groups) if self.groups else None
         if self.feature.encoding == "bins":
-            return fit_bins(self.column, sample, self.feature.bins)
+            return fit_bins(self.column, sample, self.feature.bins, groups)
+        if self.feature.encoding == "piecewise":
+            bins = fit_bins(self.column, sample, self.feature.bins, groups, self.feature.min_count)
+            return _with_knots(bins, comparable(sample))
         use_log = self.feature.encoding == "log"
         # Beyond this limit a square overflows, and the value is a placeholder rather than data.
         finite = sample[np.abs(sample) < 1e150]
@@ -224,13 +254,41 @@ class _NumberFitter(_Fitter):
         return encoders.ScaledEncoder(self.column, use_log, float(finite.mean()), spread or 1.0)
 
 
-def fit_bins(column: str, sample: NDArray[np.float64], bins: int) -> encoders.BinsEncoder:
-    present = comparable(sample[~np.isnan(sample)])
-    values, counts = np.unique(present, return_counts=True)
+def _evidence(places: np.ndarray, groups: np.ndarray | None, size: int) -> np.ndarray:
+    """For each of `size` values, how many rows have it or, with `groups`, how many groups.
+
+    A request's rows share most of their values, so together they show no more than one row does.
+    """
+    if groups is not None and len(places):
+        pairs = np.sort((groups - groups.min()) * size + places)
+        places = pairs[np.append(True, pairs[1:] != pairs[:-1])] % size
+    return np.bincount(places, minlength=size)
+
+
+def _with_knots(bins: encoders.BinsEncoder, sample: NDArray[np.float64]) -> encoders.BinsEncoder:
+    """The knots are the bins' edges, and both ends of the sample."""
+    finite = sample[np.abs(sample) < 1e150]
+    ends = [finite.min(), finite.max()] if len(finite) else [0.0]
+    knots = np.union1d(bins.edges[np.abs(bins.edges) < 1e150], ends)
+    return encoders.PiecewiseEncoder(
+        bins.column, bins.kind, bins.frequencies, bins.common, bins.edges, knots
+    )
+
+
+def fit_bins(
+    column: str,
+    sample: NDArray[np.float64],
+    bins: int,
+    groups: np.ndarray | None = None,
+    min_count: int = COMMON_VALUE_COUNT,
+) -> encoders.BinsEncoder:
+    present = comparable(sample[is_present := ~np.isnan(sample)])
+    values, places = np.unique(present, return_inverse=True)
+    counts = _evidence(places, None if groups is None else groups[is_present], len(values))
     edges = np.empty(0)
     if len(present):
         edges = np.unique(np.quantile(present, np.arange(1, bins) / bins, method="lower"))
-    common = values[counts >= COMMON_VALUE_ROWS]
+    common = values[counts >= min_count]
     encoder = encoders.BinsEncoder(column, "number", np.empty(0, np.float32), common, edges)
     lookups = np.bincount(encoder.lookup(pa.array(sample)), minlength=encoder.table_rows)
     return replace(encoder, frequencies=(lookups / len(sample)).astype(np.float32))
@@ -240,6 +298,7 @@ _FITTERS: dict[str, type[_Fitter]] = {
     "vocabulary": _VocabularyFitter,
     "exact": _VocabularyFitter,
     "hash": _HashFitter,
+    "piecewise": _NumberFitter,
     "bins": _NumberFitter,
     "log": _NumberFitter,
     "standard": _NumberFitter,

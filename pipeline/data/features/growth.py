@@ -61,6 +61,7 @@ def encoding_of(encoder: encoders.Encoder) -> str:
         encoders.VocabularyEncoder: "vocabulary",
         encoders.HashEncoder: "hash",
         encoders.BinsEncoder: "bins",
+        encoders.PiecewiseEncoder: "piecewise",
     }[type(encoder)]
 
 

@@ -15,6 +15,17 @@ _BYTE_MASKS = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 
 def distinct_ids(column: str, values: pa.Array) -> tuple[pa.Array, NDArray[np.int32]]:
     """The distinct ids as canonical bytes, and each row's index into them. Null is among them."""
+    if pa.types.is_dictionary(values.type) and 0 < len(values.dictionary) < len(values):
+        # Only the codes in use count. Null gets the last.
+        size = len(values.dictionary)
+        codes = values.indices.cast(pa.int32()).fill_null(size).to_numpy()
+        used = np.flatnonzero(np.bincount(codes))
+        ids, places = distinct_ids(
+            column, values.dictionary.take(pa.array(used, mask=used == size))
+        )
+        by_code = np.zeros(size + 1, np.int32)
+        by_code[used] = places
+        return ids, by_code.take(codes)
     encoded = pc.dictionary_encode(_hashable(values), null_encoding="encode")
     return canonical_ids(column, encoded.dictionary), encoded.indices.to_numpy()
 
@@ -118,4 +129,9 @@ def random_per_row(identity: str, first_row: int, rows: int) -> NDArray[np.float
     """A seeded number in [0, 1) for each row, fixed by its file's identity and its place."""
     salt = id_keys(pa.array([identity.encode()], pa.large_binary()))
     places = np.arange(first_row, first_row + rows, dtype=np.uint64)
-    return (mix(salt + places * GOLDEN) >> np.uint64(11)) * 2.0**-53
+    return as_fractions(salt + places * GOLDEN)
+
+
+def as_fractions(keys: Keys) -> NDArray[np.float64]:
+    """A number in [0, 1) for each key, as if drawn at random."""
+    return (mix(keys) >> np.uint64(11)) * 2.0**-53

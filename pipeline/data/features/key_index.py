@@ -34,3 +34,11 @@ class KeyIndex:
         places[further] = self._keys.searchsorted(keys[further])
         found[further] = self._keys.take(places[further], mode="clip")
         return places, found == keys
+
+
+def find_sorted(known: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, NDArray[np.bool_]]:
+    """Each value's place in the sorted array `known`, and whether it is really there."""
+    if len(known) == 0:
+        return np.zeros(len(values), np.int64), np.zeros(len(values), bool)
+    places = np.minimum(np.searchsorted(known, values), len(known) - 1)
+    return places, known[places] == values

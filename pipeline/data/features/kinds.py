@@ -7,13 +7,17 @@ from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from crossfuse.pipeline.config.section import Section
+from crossfuse.pipeline.config.section import Location, Section
 from crossfuse.pipeline.system import limits
 
 MAX_TABLE_ROWS = (1 << 31) - 1
 Sharding = Literal["auto", "table_wise", "row_wise", "column_wise", "data_parallel"]
-FeatureKind = Literal["id", "ids", "number", "text", "vector", "time"]
+FeatureKind = Literal["id", "ids", "number", "text", "vector", "time", "sequence"]
 FieldKind = Literal["id", "ids", "number"]
+Encoding = Literal["vocabulary", "exact", "hash", "piecewise", "bins", "log", "standard"]
+SEQUENCE_LENGTH = 50
+# A number that this many sampled rows share, or groups, gets a table row of its own.
+COMMON_VALUE_COUNT = 20
 
 
 class KindRules(NamedTuple):
@@ -25,10 +29,13 @@ class KindRules(NamedTuple):
 
 
 KINDS = {
-    "id": KindRules("id", ("vocabulary", "exact", "hash"), ("table",)),
-    "ids": KindRules("ids", ("vocabulary", "exact", "hash"), ("table", "separator")),
+    "id": KindRules("id", ("vocabulary", "exact", "hash"), ("table", "pretrained")),
+    "ids": KindRules(
+        "ids", ("vocabulary", "exact", "hash"), ("table", "pretrained", "separator", "target")
+    ),
+    "sequence": KindRules("ids", ("vocabulary",), ("table", "target", "length", "transformer")),
     "text": KindRules("ids", ("vocabulary", "hash"), ("ngrams",)),
-    "number": KindRules("number", ("bins", "log", "standard")),
+    "number": KindRules("number", ("piecewise", "bins", "log", "standard")),
     "vector": KindRules("number", ("standard",), ("length",)),
     "time": KindRules("id", ("vocabulary",)),
 }
@@ -38,12 +45,13 @@ ENCODING_KEYS = {
     "exact": {"min_count", *_TABLE_KEYS},
     "hash": {"size", *_TABLE_KEYS},
     "bins": {"bins", *_TABLE_KEYS},
+    "piecewise": {"bins", "min_count", *_TABLE_KEYS},
 }
 
 
 class FeatureConfig(Section):
     kind: FeatureKind
-    encoding: Literal["vocabulary", "exact", "hash", "bins", "log", "standard"] = "vocabulary"
+    encoding: Encoding = "vocabulary"
     size: int = Field(1 << 20, ge=3, le=MAX_TABLE_ROWS)
     min_count: PositiveInt = 2
     bins: int = Field(32, ge=2, le=4096)
@@ -51,6 +59,9 @@ class FeatureConfig(Section):
     separator: str | None = Field(None, min_length=1)
     length: int | None = Field(None, ge=1, le=limits.VECTOR_LENGTH)
     table: str | None = None
+    target: str | None = None
+    transformer: bool = False
+    pretrained: Location | None = None
     sharding: Sharding | None = None
     gpu_cache: float | None = Field(None, gt=0, lt=1)
 
@@ -61,9 +72,15 @@ class FeatureConfig(Section):
         if not isinstance(value, dict):
             return value
         if value.get("kind") in ("number", "vector"):
-            return {**value, "encoding": value.get("encoding") or KINDS[value["kind"]].encodings[0]}
-        if value.get("encoding") == "exact" and value.get("min_count") is None:
-            return {**value, "min_count": 1}
+            value = {
+                **value,
+                "encoding": value.get("encoding") or KINDS[value["kind"]].encodings[0],
+            }
+        if value.get("kind") == "sequence":
+            return {**value, "length": value.get("length") or SEQUENCE_LENGTH}
+        usual = {"exact": 1, "piecewise": COMMON_VALUE_COUNT}.get(str(value.get("encoding")))
+        if usual and value.get("min_count") is None:
+            return {**value, "min_count": usual}
         return value
 
     @model_validator(mode="after")
@@ -73,12 +90,14 @@ class FeatureConfig(Section):
             raise ValueError(f"the encoding of kind {self.kind} must be one of {choices}")
         if self.kind == "vector" and self.length is None:
             raise ValueError("a vector needs its length, as in {kind: vector, length: 16}")
+        if self.kind == "sequence" and self.target is None:
+            raise ValueError("a sequence needs its candidate's column, as in target: item")
         return self
 
     @property
     def role(self) -> FeatureKind:
         """The types that its raw column may have. A delimited list is stored as one id is."""
-        return "id" if self.separator else self.kind
+        return "id" if self.separator else "ids" if self.kind == "sequence" else self.kind
 
     @property
     def field_kind(self) -> FieldKind:
@@ -90,9 +109,10 @@ class FeatureConfig(Section):
         foreign = {key for rules in KINDS.values() for key in rules.keys} - {*KINDS[self.kind].keys}
         foreign |= {"size", "min_count"} if self.kind == "time" else set()
         idle = dict.fromkeys(sorted(foreign), f"with kind {self.kind}")
-        idle |= {"table": "with a separator"} if self.separator and self.kind == "ids" else {}
-        if self.table is not None and "table" not in idle:
-            reason = f"in the table of {self.table!r}"
-            return idle | dict.fromkeys(sorted({"encoding", *options}), reason)
+        if self.separator and self.kind == "ids":
+            idle |= dict.fromkeys(["table", "target"], "with a separator")
+        if (self.table is not None and "table" not in idle) or self.kind == "sequence":
+            reason = f"in the table of {self.table or self.target!r}"
+            return idle | dict.fromkeys(sorted({"encoding", "pretrained", *options}), reason)
         unused = options - ENCODING_KEYS.get(self.encoding, set())
         return idle | dict.fromkeys(sorted(unused), f"with encoding {self.encoding}")

@@ -1,11 +1,11 @@
-"""Lists that are stored as text, and lists of numbers that are vectors."""
+"""Lists: those stored as text, vectors, and the histories of a candidate."""
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from crossfuse.pipeline.data.features.ids import distinct_ids
+from crossfuse.pipeline.data.features.ids import distinct_ids, row_keys
 from crossfuse.pipeline.data.features.numbers import as_floats
 from crossfuse.pipeline.data.sources.sizes import check_sizes
 from crossfuse.pipeline.errors import InputError
@@ -17,6 +17,29 @@ def list_items(lists: pa.Array) -> tuple[pa.Array, NDArray[np.int64]]:
         return pa.nulls(0), np.zeros(len(lists), np.int64)
     lengths = pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
     return lists.flatten(), lengths
+
+
+def latest_items(lists: pa.Array, most: int) -> pa.Array:
+    """Up to `most` items from the end of each list, the last one first."""
+    items, lengths = list_items(lists)
+    kept = np.minimum(lengths, most)
+    offsets = np.append(0, kept.cumsum())
+    places = np.repeat(lengths.cumsum() - 1 + offsets[:-1], kept) - np.arange(offsets[-1])
+    return pa.LargeListArray.from_arrays(offsets, items.take(places))
+
+
+def matches(column: str, lists: pa.Array, target: str, ids: pa.Array) -> dict[str, pa.Array]:
+    """How often each row's id is in its list, and how many items come after its last place."""
+    items, lengths = list_items(lists)
+    wanted, ends = row_keys(target, ids), lengths.cumsum()
+    found = np.flatnonzero(row_keys(column, items) == np.repeat(wanted, lengths))
+    rows = ends.searchsorted(found, "right")
+    last = np.full(len(ends), -1)
+    np.maximum.at(last, rows, found)
+    return {
+        "matches": pa.array(np.bincount(rows, minlength=len(ends)), mask=wanted == 0),
+        "recency": pa.array(ends - 1 - last, mask=(last < 0) | (wanted == 0)),
+    }
 
 
 def split_lists(column: str, values: pa.Array, separator: str) -> pa.Array:

@@ -1,4 +1,4 @@
-"""The labels and the sample weight."""
+"""The labels, the sample weight and the group."""
 
 import logging
 from collections import Counter
@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from crossfuse.pipeline.data.features.ids import distinct_ids
+from crossfuse.pipeline.data.features.ids import Keys, distinct_ids, row_keys
 from crossfuse.pipeline.data.features.numbers import as_floats
 from crossfuse.pipeline.data.features.roles import Role, check_columns
 from crossfuse.pipeline.data.sources.dataset import Dataset
@@ -18,11 +18,13 @@ from crossfuse.pipeline.data.sources.parquet_file import DataFile
 from crossfuse.pipeline.data.sources.sample import sample_rows
 from crossfuse.pipeline.data.sources.schema import column_families, family
 from crossfuse.pipeline.errors import InputError
-from crossfuse.pipeline.metrics.catalog import Task
+from crossfuse.pipeline.metrics.catalog import Loss, Task
 
 _SYNONYMS = {"true": "1", "yes": "1", "1.0": "1", "false": "0", "no": "0", "0.0": "0"}
 _AS_NUMBER = "For a regression, store it as numbers, and set data.task or `init --task regression`."
 SAMPLE_ROWS, MOST_CLASS_NUMBERS, MAX_LABEL = 100_000, 10, 1e30
+# A share of the rows, and a standard deviation over the mean.
+OFTEN_ZERO, HEAVY_TAIL = 0.5, 2.0
 
 
 log = logging.getLogger(__name__)
@@ -30,13 +32,21 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Target:
-    """A label with its two classes, or with none if it is numeric, and any further labels."""
+    """A label with its two classes, or with none if it is numeric, and any further labels.
+
+    Those may be null. One that is `given` an earlier label is positive only where that one is.
+    """
 
     label: str
     positive: str | None
     negative: str | None
     weight: str | None = None
     others: "tuple[Target, ...]" = ()
+    group: str | None = None
+    loss: Loss = "squared"
+    loss_weight: float = 1.0
+    given: str | None = None
+    may_be_null: bool = False
 
     @property
     def is_regression(self) -> bool:
@@ -55,18 +65,32 @@ class Target:
         return {each.label: each.task for each in self.each}
 
     @property
+    def has_group_metrics(self) -> bool:
+        return self.group is not None and not self.is_regression
+
+    @property
+    def conditions(self) -> dict[int, int]:
+        """For each label that is `given` another, the places of both."""
+        places = {each.label: place for place, each in enumerate(self.each)}
+        return {places[each.label]: places[each.given] for each in self.others if each.given}
+
+    @property
     def roles(self) -> dict[str, Role]:
         roles: dict[str, Role] = {
             t.label: "numeric label" if t.is_regression else "label" for t in self.each
         }
+        roles |= {self.group: "id"} if self.group else {}
         return roles | ({self.weight: "weight"} if self.weight else {})
 
     def for_scoring(self, dataset: Dataset) -> "Target":
-        """The target for held-out data, which may lack the weight column. It checks the rest."""
+        """The target for held-out data, which may lack the weight or group. It checks the rest."""
         target = self
         if self.weight is not None and self.weight not in dataset.columns:
             log.warning(f"{dataset.name} has no column {self.weight!r}, so each row weighs 1.")
             target = replace(self, weight=None)
+        if self.group is not None and self.group not in dataset.columns:
+            log.warning(f"{dataset.name} has no column {self.group!r}, and so no group metrics.")
+            target = replace(target, group=None)
         check_columns(dataset, target.roles)
         return target
 
@@ -74,21 +98,35 @@ class Target:
         return _meaning(value) == _meaning(self.positive or "")
 
     def all_labels(self, raw: pa.RecordBatch) -> NDArray[np.float32]:
-        """[rows, labels]"""
-        return np.stack([each.labels(raw) for each in self.each], axis=1).astype(np.float32)
+        """[rows, labels], with NaN for null."""
+        labels = np.stack([each.labels(raw) for each in self.each], axis=1).astype(np.float32)
+        for place, given in self.conditions.items():
+            is_impossible, each = labels[:, given] == 0, self.each[place]
+            if (labels[is_impossible, place] == 1).any():
+                raise InputError(
+                    f"the label {each.label!r} is positive in a row where {each.given!r} is not. "
+                    "Correct those rows, or remove its `given`."
+                )
+            labels[is_impossible, place] = 0
+        return labels
 
     def labels(self, raw: pa.RecordBatch) -> np.ndarray:
         """The first label: whether each row is positive, or its number."""
         if self.positive is None or self.negative is None:
-            return _numeric_labels(self.label, raw[self.label])
-        classes, places = _classes(self.label, raw[self.label])
-        for value in classes:
+            return _numeric_labels(self, raw[self.label])
+        classes, places = _classes(self.label, raw[self.label], self.may_be_null)
+        for value in filter(None, classes):
             if _meaning(value) not in (_meaning(self.positive), _meaning(self.negative)):
                 raise InputError(
                     f"the label {self.label!r} holds {value!r}, but its classes are "
                     f"{self.positive!r} and {self.negative!r}. Correct or remove those rows."
                 )
-        return np.array([self.is_positive(value) for value in classes])[places]
+        return np.array([self.is_positive(value) if value else np.nan for value in classes])[places]
+
+    def groups(self, raw: pa.RecordBatch) -> Keys:
+        """The key of each row's group, or 0 for a null."""
+        assert self.group is not None
+        return row_keys(self.group, raw[self.group])
 
     def weights(self, raw: pa.RecordBatch) -> NDArray[np.float32]:
         if self.weight is None:
@@ -109,14 +147,31 @@ def find_target(
     weight: str | None = None,
     task: Task | None = None,
     others: Sequence[Target] = (),
+    may_be_null: bool = False,
 ) -> Target:
     """Without a `task` or a `positive` class, a label of many distinct numbers is a regression."""
     check_columns(dataset, Target(label, "", "", weight).roles)
     rest = tuple(others)
     if task == "regression" or (task is None and positive is None and _is_numeric(dataset, label)):
         check_columns(dataset, {label: "numeric label"})
-        return Target(label, None, None, weight, rest)
-    return Target(label, *_find_classes(dataset, label, positive), weight, rest)
+        return Target(label, None, None, weight, rest, may_be_null=may_be_null)
+    classes = _find_classes(dataset, label, positive, may_be_null)
+    return Target(label, *classes, weight, rest, may_be_null=may_be_null)
+
+
+def usual_loss(dataset: Dataset, label: str) -> Loss:
+    """Tweedie's loss for an amount that is never negative, and often zero or else heavy-tailed."""
+    totals = np.zeros(4)
+    for file, raw in dataset.chunks([label]):
+        with file.named_in_errors():
+            numbers = _numeric_labels(Target(label, None, None, may_be_null=True), raw[label])
+        if (numbers < 0).any():
+            return "squared"
+        numbers = numbers[~np.isnan(numbers)]
+        totals += np.array([len(numbers), (numbers == 0).sum(), numbers.sum(), numbers @ numbers])
+    zeros, mean, square = totals[1:] / max(totals[0], 1)
+    is_skewed = zeros >= OFTEN_ZERO or square - mean**2 > (HEAVY_TAIL * mean) ** 2
+    return "tweedie" if is_skewed else "squared"
 
 
 def _is_numeric(dataset: Dataset, label: str) -> bool:
@@ -124,12 +179,19 @@ def _is_numeric(dataset: Dataset, label: str) -> bool:
     if not is_stored_so or label in dataset.files[0].partitions:
         return False
     sample = [as_floats(label, raw[label]) for _, raw in sample_rows(dataset, [label], SAMPLE_ROWS)]
-    return len(np.unique(np.concatenate(sample))) > MOST_CLASS_NUMBERS
+    numbers = np.unique(np.concatenate(sample))
+    return len(numbers[~np.isnan(numbers)]) > MOST_CLASS_NUMBERS
 
 
-def _numeric_labels(label: str, values: pa.Array) -> NDArray[np.float64]:
-    numbers = as_floats(label, values)
-    if len(bad := numbers[~(np.abs(numbers) <= MAX_LABEL)]):
+def _numeric_labels(target: Target, values: pa.Array) -> NDArray[np.float64]:
+    numbers = as_floats(label := target.label, values)
+    if target.loss != "squared" and len(negative := numbers[numbers < 0]):
+        raise InputError(
+            f"the label {label!r} holds {negative[0]}, and the {target.loss} loss needs numbers of "
+            "0 or more. Correct those rows, or set its loss to squared."
+        )
+    is_allowed = (np.abs(numbers) <= MAX_LABEL) | (np.isnan(numbers) & target.may_be_null)
+    if len(bad := numbers[~is_allowed]):
         raise InputError(
             f"the label {label!r} holds {'null' if np.isnan(bad[0]) else bad[0]}. Give every row a "
             f"number within ±{MAX_LABEL:g}, or remove those rows."
@@ -137,12 +199,14 @@ def _numeric_labels(label: str, values: pa.Array) -> NDArray[np.float64]:
     return numbers
 
 
-def _find_classes(dataset: Dataset, label: str, positive: str | None) -> tuple[str, str]:
+def _find_classes(
+    dataset: Dataset, label: str, positive: str | None, may_be_null: bool
+) -> tuple[str, str]:
     """Reads the whole column. Unless named, the positive class is 1, true or yes, or the rarer."""
     counts: Counter[str] = Counter()
     with ThreadPoolExecutor(8) as pool:
         groups = dataset.groups()
-        found = pool.map(lambda group: _count_classes(label, *group), groups)
+        found = pool.map(lambda group: _count_classes(label, may_be_null, *group), groups)
         for (file, _), group_counts in zip(groups, found, strict=True):
             counts.update(group_counts)
             with file.named_in_errors():
@@ -151,8 +215,8 @@ def _find_classes(dataset: Dataset, label: str, positive: str | None) -> tuple[s
     spelling = {_meaning(value): value for value, _ in reversed(counts.most_common())}
     if len(spelling) < 2:
         raise InputError(
-            f"{dataset.name}: the label {label!r} is {next(iter(counts))!r} in every row. "
-            "Training needs rows of two classes."
+            f"{dataset.name}: the label {label!r} is {next(map(repr, counts), 'null')} in "
+            "every row. Training needs rows of two classes."
         )
     rarer_first = sorted(
         spelling, key=lambda kind: (sum(n for v, n in counts.items() if _meaning(v) == kind), kind)
@@ -168,12 +232,13 @@ def _find_classes(dataset: Dataset, label: str, positive: str | None) -> tuple[s
     return chosen, other
 
 
-def _count_classes(label: str, file: DataFile, group: int) -> Counter[str]:
+def _count_classes(label: str, may_be_null: bool, file: DataFile, group: int) -> Counter[str]:
     counts: Counter[str] = Counter()
     with file.named_in_errors():
         for chunk in file.read(group, [label]):
-            classes, places = _classes(label, chunk[label])
+            classes, places = _classes(label, chunk[label], may_be_null)
             counts.update(dict(zip(classes, np.bincount(places).tolist(), strict=True)))
+            del counts[""]
             _refuse_third_class(label, counts)
     return counts
 
@@ -187,7 +252,10 @@ def _refuse_third_class(label: str, counts: Counter[str]) -> None:
         )
 
 
-def _classes(label: str, values: pa.Array) -> tuple[list[str], NDArray[np.int32]]:
+def _classes(
+    label: str, values: pa.Array, may_be_null: bool
+) -> tuple[list[str], NDArray[np.int32]]:
+    """The distinct values, of which null is the empty one, and each row's place among them."""
     try:
         ids, places = distinct_ids(label, values)
     except InputError:
@@ -196,10 +264,11 @@ def _classes(label: str, values: pa.Array) -> tuple[list[str], NDArray[np.int32]
             f"Map it to two classes, such as 0 and 1, or name another column. {_AS_NUMBER}"
         ) from None
     classes = [(value or b"").decode(errors="replace") for value in ids.to_pylist()]
-    if not all(value.strip() for value in classes):
+    classes = [value if value.strip() else "" for value in classes]
+    if not (may_be_null or all(classes)):
         raise InputError(f"the label {label!r} is null in some rows. Label or remove those rows.")
     if family(values.type) == "boolean":
-        classes = ["true" if value == "1" else "false" for value in classes]
+        classes = [{"1": "true", "0": "false"}.get(value, "") for value in classes]
     return classes, places
 
 

@@ -40,6 +40,16 @@ def time_order(column: str, values: pa.Array) -> np.ndarray:
     return as_floats(column, as_timestamps(column, values).cast(pa.int64()))
 
 
+def as_days(column: str, values: pa.Array) -> np.ndarray:
+    """Days since 1970, with NaN for null. It also reads a date such as 20260131."""
+    with suppress(InputError, pa.ArrowInvalid):
+        if family(values.type) in ("integer", "text"):
+            digits = values.cast(pa.large_string())
+            if pc.all(pc.match_substring_regex(digits, r"^(19|20)\d{6}$")).as_py():
+                values = pc.strptime(digits, "%Y%m%d", "s")
+    return as_floats(column, as_timestamps(column, values).cast(pa.int64())) / 86_400e6
+
+
 def unix_seconds(numbers: np.ndarray) -> np.ndarray:
     """NaN where a number is no Unix time in any unit."""
     with np.errstate(divide="ignore", invalid="ignore"):

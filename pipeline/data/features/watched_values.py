@@ -17,13 +17,13 @@ WATCHED_WORDS = 32
 
 def watched_values(column: str, values: pa.Array, feature: FeatureConfig) -> tuple[np.ndarray, int]:
     """The numbers or id keys that aren't null, and how many rows have none."""
-    kind = feature.kind
+    kind = "ids" if feature.kind == "sequence" else feature.kind
     if kind == "time":
         # Only its nulls are watched. Times are new each day, and a sample's hours are not even.
         values = pc.multiply(pc.hour(as_timestamps(column, values)), 0)
     elif feature.separator:
         values = split_lists(column, values, feature.separator)
-    elif feature.length:
+    elif kind == "vector" and feature.length:
         values = pa.array(np.linalg.norm(as_vectors(column, values, feature.length), axis=0))
     if feature.field_kind == "number":
         numbers = as_floats(column, values)

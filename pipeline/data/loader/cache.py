@@ -27,6 +27,7 @@ class RowCache:
     folder: Path
     split: Split
     encoders: Encoders
+    has_groups: bool
 
     def read(
         self, part: Part, encode: Callable[[], Iterator[pa.RecordBatch]]
@@ -36,7 +37,7 @@ class RowCache:
         A file is named after everything that decides its contents, so none is ever stale.
         """
         source = part.file.path, part.file.footer_digest, part.file.modified(), part.group
-        name = _digest((*source, part.label, self.split.holdout_of(part.file)))
+        name = _digest((*source, part.label, self.split.range_of(part.file)))
         path = self.folder / self._recipe / f"{name}.arrow"
         with suppress(OSError, pa.ArrowInvalid):
             os.utime(path)
@@ -60,7 +61,7 @@ class RowCache:
     def _recipe(self) -> str:
         _evict(self.folder)
         code = sorted(Path(__file__).parents[1].rglob("*.py"))
-        rows = self.split.target, self.split.held_out, self.split.keep_negatives
+        rows = self.split.target, self.split.recency, self.split.keep_negatives, self.has_groups
         return _digest((self.encoders, *rows, *map(Path.read_bytes, code)))
 
 

@@ -13,7 +13,8 @@ import numpy as np
 import pyarrow as pa
 
 from crossfuse.pipeline.data.features.derived import small_chunks
-from crossfuse.pipeline.data.features.encoders import EncodedRows, Encoders
+from crossfuse.pipeline.data.features.encoded_rows import EncodedRows
+from crossfuse.pipeline.data.features.encoders import Encoders
 from crossfuse.pipeline.data.loader.batch import Batch, make_batch
 from crossfuse.pipeline.data.loader.cache import RowCache
 from crossfuse.pipeline.data.loader.order import Draw, Order
@@ -71,6 +72,7 @@ class Reader:
     """Every worker gets a batch on every step, even an empty one, so no collective can hang.
 
     The reader's position is (epoch, step), and means the same rows for any number of workers.
+    With `has_groups`, batches carry the key of each row's group.
     """
 
     split: Split
@@ -83,6 +85,7 @@ class Reader:
     workers: int = 1
     threads: int = 1
     cache: str | None = None
+    has_groups: bool = False
 
     @property
     def order(self) -> Order:
@@ -199,14 +202,18 @@ class Reader:
 
     def _encode(self, raw: pa.RecordBatch) -> pa.RecordBatch:
         encoded, target = self.encoders.encode(raw), self.split.target
-        for values in (*target.all_labels(raw).T, target.weights(raw)):
+        for values in (*target.all_labels(raw).T, self.split.weights(raw)):
             name = str(encoded.num_columns)
             encoded = encoded.append_column(name, pa.array(values, pa.float32()))
+        if self.has_groups:
+            encoded = encoded.append_column("group", pa.array(target.groups(raw)))
         return encoded
 
     @cached_property
     def _cache(self) -> RowCache | None:
-        return RowCache(Path(self.cache), self.split, self.encoders) if self.cache else None
+        if not self.cache:
+            return None
+        return RowCache(Path(self.cache), self.split, self.encoders, self.has_groups)
 
 
 def _spans(parts: Sequence[Part], start: int, stop: int) -> list[Span]:

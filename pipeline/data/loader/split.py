@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from crossfuse.pipeline.data.features.ids import random_per_row
 from crossfuse.pipeline.data.features.target import Target
+from crossfuse.pipeline.data.features.times import as_days
 from crossfuse.pipeline.data.loader.holdout import ChosenRows, Holdout, RowRange
 from crossfuse.pipeline.data.sources.dataset import Dataset
 from crossfuse.pipeline.data.sources.parquet_file import DataFile
@@ -34,6 +35,20 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Recency:
+    """Halves a row's weight for each `half_life` days that its `time` lies before day `end`."""
+
+    time: str
+    end: float
+    half_life: float
+
+    def weights(self, raw: pa.RecordBatch) -> np.ndarray:
+        """A row without a time keeps its weight."""
+        ages = np.nan_to_num(self.end - as_days(self.time, raw[self.time])).clip(min=0)
+        return (0.5 ** (ages / self.half_life)).clip(min=1e-20).astype(np.float32)
+
+
+@dataclass(frozen=True)
 class Split:
     """The rows that train, validate or test, as parts of row groups.
 
@@ -44,13 +59,13 @@ class Split:
     """
 
     target: Target
-    holdout: Holdout | None
-    held_out: bool
+    chosen: Holdout | None
     keep_negatives: float = 1.0
+    recency: Recency | None = None
     strata: tuple[tuple[Part, ...], ...] = ()
     positives: int = 0
     weight: float = 0.0
-    # Of each label, by weight.
+    # Of each label, by weight. With the log loss, they are of its logarithm.
     means: tuple[float, ...] = ()
     deviations: tuple[float, ...] = ()
     labels_crc32: int = 0
@@ -69,18 +84,23 @@ class Split:
             return self.deviations[label] <= 1e-6 * abs(self.means[label])
         return not 1e-12 < self.means[label] < 1 - 1e-12
 
+    def weights(self, raw: pa.RecordBatch) -> np.ndarray:
+        weights = self.target.weights(raw)
+        return weights * self.recency.weights(raw) if self.recency else weights
+
     def read(
         self, part: Part, columns: Sequence[str], long_rows: int = 0
     ) -> Iterator[pa.RecordBatch]:
         """The part's raw rows, with the given columns and the target's."""
-        needed = [*columns, *self.target.roles, *(self.holdout.columns if self.holdout else ())]
+        needed = [*columns, *self.target.roles, *(self.chosen.columns if self.chosen else ())]
+        needed += [self.recency.time] if self.recency else []
         first_row = sum(part.file.group_rows[: part.group])
 
-        def chosen(chunk: pa.RecordBatch) -> pa.RecordBatch:
+        def kept(chunk: pa.RecordBatch) -> pa.RecordBatch:
             nonlocal first_row
             keep = np.ones(len(chunk), bool)
-            if self.holdout is not None:
-                keep &= self.holdout.holds(part.file, first_row, chunk) == self.held_out
+            if self.chosen is not None:
+                keep &= self.chosen.holds(part.file, first_row, chunk)
             if part.label is not None:
                 keep &= self.target.labels(chunk) == part.label
             if self.keep_negatives < 1:
@@ -90,7 +110,7 @@ class Split:
             first_row += len(chunk)
             return chunk if keep.all() else chunk.filter(keep)
 
-        return filter(len, map(chosen, part.file.read(part.group, needed, long_rows)))
+        return filter(len, map(kept, part.file.read(part.group, needed, long_rows)))
 
     def sample(self, columns: list[str], max_rows: int) -> tuple[int, Chunks]:
         """Evenly spaced row groups with about `max_rows` rows: their count, and the rows."""
@@ -102,25 +122,25 @@ class Split:
         def chunks() -> Chunks:
             for part in chosen:
                 with part.file.named_in_errors():
-                    yield from zip(repeat(part.file), self.read(part, columns))
+                    yield from zip(repeat(part.file), self.read(part, columns, long_rows=1))
 
         return sum(part.rows for part in chosen), chunks()
 
-    def holdout_of(self, file: DataFile) -> Holdout | RowRange | None:
-        """The part of the holdout that bears on this file."""
-        holdout = self.holdout
-        return holdout.ranges.get(file.path) if isinstance(holdout, ChosenRows) else holdout
+    def range_of(self, file: DataFile) -> RowRange | None:
+        """The rows that are chosen from this file, or None for all."""
+        chosen = self.chosen
+        return chosen.ranges.get(file.path) if isinstance(chosen, ChosenRows) else chosen
 
 
 def count_split(
     dataset: Dataset,
     target: Target,
-    holdout: Holdout | None = None,
-    held_out: bool = False,
+    chosen: Holdout | None = None,
     keep_negatives: float = 1.0,
+    recency: Recency | None = None,
 ) -> Split:
     """Counts a split's rows. It reads the label, weight and time, so it refuses bad ones early."""
-    split = Split(target, holdout, held_out, keep_negatives)
+    split = Split(target, chosen, keep_negatives, recency)
     groups = [Part(file, group, file.group_rows[group]) for file, group in dataset.groups()]
     with ThreadPoolExecutor(8) as pool:
         counts = np.array(list(pool.map(lambda part: _count(split, part), groups)))
@@ -134,13 +154,14 @@ def count_split(
         else:
             in_order.append(replace(part, rows=rows))
     strata = (tuple(part for part in parts if part.rows) for parts in (in_order, sorted_positives))
-    _, positives, _, weight, *moments, _ = counts.sum(axis=0).tolist()
-    means, squares = np.reshape(moments, (2, -1)) / (weight or 1)
+    _, positives, _, *moments, _ = counts.sum(axis=0).tolist()
+    weights, *sums = np.reshape(moments, (3, -1))
+    means, squares = sums / np.where(weights > 0, weights, 1)
     return replace(
         split,
         strata=tuple(parts for parts in strata if parts),
         positives=int(positives),
-        weight=weight,
+        weight=float(weights[0]),
         means=tuple(means.tolist()),
         deviations=tuple(np.sqrt((squares - means**2).clip(min=0)).tolist()),
         labels_crc32=zlib.crc32(counts[:, -1].astype("<u4").tobytes()),
@@ -148,17 +169,22 @@ def count_split(
 
 
 def _count(split: Split, part: Part) -> np.ndarray:
-    """Rows, positives, runs of positives, weight, the labels' sums and squares, and a checksum."""
+    """Rows, positives, their runs, each label's weight, sum and squares, and a checksum."""
     target = split.target
-    totals, label_crc, weight_crc = np.zeros(4 + 2 * len(target.each)), 0, 0
+    is_logged = [each.loss == "log" for each in target.each]
+    totals, label_crc, weight_crc = np.zeros(3 + 3 * len(target.each)), 0, 0
     with part.file.named_in_errors():
         for chunk in split.read(part, []):
             labels = target.all_labels(chunk).astype(float)
-            weights = target.weights(chunk).astype(float)
+            label_crc = zlib.crc32(labels.tobytes(), label_crc)
+            weight_crc = zlib.crc32(target.weights(chunk).astype(float).tobytes(), weight_crc)
             hits = (labels[:, 0] > 0) & (not target.is_regression)
             runs = hits[0] + np.count_nonzero(hits[1:] & ~hits[:-1])
-            moments = np.hstack([labels, labels**2]) * weights[:, None]
-            totals += len(chunk), hits.sum(), runs, weights.sum(), *moments.sum(0)
-            label_crc = zlib.crc32(labels.tobytes(), label_crc)
-            weight_crc = zlib.crc32(weights.tobytes(), weight_crc)
+            weights = split.weights(chunk).astype(float)[:, None] * ~np.isnan(labels)
+            # For the further labels, a negative that is kept stands for those that were dropped.
+            weights[~hits, 1:] /= split.keep_negatives
+            labels = np.nan_to_num(labels)
+            labels[:, is_logged] = np.log1p(labels[:, is_logged])
+            moments = np.hstack([weights, labels * weights, labels**2 * weights])
+            totals += len(chunk), hits.sum(), runs, *moments.sum(0)
     return np.append(totals, label_crc ^ weight_crc)

@@ -14,7 +14,7 @@ from crossfuse.pipeline.data.features.lists import list_items, split_lists
 from crossfuse.pipeline.data.features.numbers import as_floats
 from crossfuse.pipeline.data.features.roles import Role, check_columns
 from crossfuse.pipeline.data.features.times import are_compact_times, as_timestamps, unix_seconds
-from crossfuse.pipeline.data.profile.integer_ids import look_like_ids
+from crossfuse.pipeline.data.profile.integer_ids import integer_kind
 from crossfuse.pipeline.data.profile.leaks import LEAST_ROWS, leak
 from crossfuse.pipeline.data.profile.text_kinds import are_times, is_prose, list_separator
 from crossfuse.pipeline.data.sources.dataset import Dataset
@@ -31,7 +31,7 @@ _ID_NAME = re.compile(r"(^|[^a-zA-Z])(?i:id|uid|uuid|key|code|zip|sku)$|[a-z](Id
 _TIME_NAME = re.compile(
     r"(^|[^a-zA-Z])(?i:time|timestamp|ts|at|date|epoch)(_[mun]?s)?$|[a-z](Time|At)$"
 )
-_DATE_FOLDER = r"^(\d{4}-\d\d-\d\d([T ]\d\d:.*)?|(19|20)\d\d[01]\d[0-3]\d)$"
+DATE_FOLDER = r"^(\d{4}-\d\d-\d\d([T ]\d\d:.*)?|(19|20)\d\d[01]\d[0-3]\d)$"
 
 
 Entry = dict[str, str | int]
@@ -44,6 +44,7 @@ class ColumnProfile:
     column: str
     feature: Entry | None
     note: str
+    is_time: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,31 +87,35 @@ class SampledColumn:
         is_time = _TIME_NAME.search(self.name) and not np.isnan(unix_seconds(times)).any()
         if is_time and not are_compact_times(pa.array(times.astype(np.int64))):
             return self._as_time()
+        guess = "number"
         classes = self.labels if self.labels.dtype == bool else self.labels > np.median(self.labels)
         if np.isfinite(present).all() and (present == np.trunc(present)).all():
             is_counter = np.ptp(present) < 2 * self.dataset.rows and len(present) >= LEAST_ROWS
             if is_counter and self._is_row_id(len(np.unique(present))):
                 return ColumnProfile(self.name, None, "a row's number")
-            if named_as_id or look_like_ids(numbers, classes):
+            if (guess := "id" if named_as_id else integer_kind(numbers, classes)) == "id":
                 return self._unless_leaking(self._as_ids("id", self._ids()), numbers)
         note = f"{present.min():.6g} to {present.max():.6g}"
         note += _nulls(len(numbers) - len(present), len(numbers))
         found = ColumnProfile(self.name, {"kind": "number"}, note)
+        if guess == "either":
+            note += ". They may be ids, so any value that repeats also gets a row of its own"
+            found = ColumnProfile(self.name, {"kind": "number", "min_count": 2}, note)
         return self._unless_leaking(found, numbers, is_ordered=True)
 
     def _as_time(self) -> ColumnProfile:
-        times = self._read(lambda values: as_timestamps(self.name, values))
+        times = self.read(lambda values: as_timestamps(self.name, values))
         if times.null_count == len(times):
             return self._constant({"kind": "time"})
         numbers = as_floats(self.name, times.cast(pa.int64()))
         if len(times.cast(pa.timestamp("s"), safe=False).unique()) == 1:
             return self._constant({"kind": "time"})
         folders = self.dataset.files[0].partitions.values()
-        is_daily = any(re.match(_DATE_FOLDER, value or "") for value in folders)
+        is_daily = any(re.match(DATE_FOLDER, value or "") for value in folders)
         if is_daily and np.nanmax(numbers) - np.nanmin(numbers) < SIX_DAYS and not self.is_kept:
             note = "a time within one week, so the next days would bring weekdays never learnt"
-            return ColumnProfile(self.name, None, note)
-        found = ColumnProfile(self.name, {"kind": "time"}, "read as its hour and its weekday")
+            return ColumnProfile(self.name, None, note, is_time=True)
+        found = ColumnProfile(self.name, {"kind": "time"}, "read as its hour and its weekday", True)
         return self._unless_leaking(found, numbers * 0)
 
     def _as_lists(self, stored: set[str]) -> ColumnProfile:
@@ -129,7 +134,7 @@ class SampledColumn:
             if len(sizes) == 1 and sizes[0] <= limits.VECTOR_LENGTH:
                 vector: Entry = {"kind": "vector", "length": int(sizes[0])}
                 return ColumnProfile(self.name, vector, "each number is an input")
-            items = self._read(
+            items = self.read(
                 lambda values: pa.array(
                     as_floats(self.name, list_items(values)[0]), from_pandas=True
                 )
@@ -149,7 +154,7 @@ class SampledColumn:
         if not len(distinct):
             return found
         if self.name in self.dataset.files[0].partitions:
-            if pc.all(pc.match_substring_regex(distinct, _DATE_FOLDER)).as_py():
+            if pc.all(pc.match_substring_regex(distinct, DATE_FOLDER)).as_py():
                 return ColumnProfile(self.name, None, "a folder's date, which new rows won't have")
         elif are_times(distinct):
             return self._as_time()
@@ -214,12 +219,12 @@ class SampledColumn:
         return False
 
     def _numbers(self) -> NDArray[np.float64]:
-        return self._read(lambda values: pa.array(as_floats(self.name, values))).to_numpy()
+        return self.read(lambda values: pa.array(as_floats(self.name, values))).to_numpy()
 
     def _ids(self, items: Callable[[pa.Array], pa.Array] = lambda values: values) -> pa.Array:
-        return self._read(lambda values: pa.Array.take(*distinct_ids(self.name, items(values))))
+        return self.read(lambda values: pa.Array.take(*distinct_ids(self.name, items(values))))
 
-    def _read(self, reader: Callable[[pa.Array], pa.Array]) -> pa.Array:
+    def read(self, reader: Callable[[pa.Array], pa.Array]) -> pa.Array:
         pieces = []
         for file, raw in self.sample:
             with file.named_in_errors():

@@ -3,25 +3,32 @@
 Only rare values are at stake: as a number, every common value gets a table row of its own anyway.
 """
 
+from typing import Literal
+
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from crossfuse.pipeline.data.features.fitting import COMMON_VALUE_ROWS, fit_bins
+from crossfuse.pipeline.data.features.fitting import fit_bins
+from crossfuse.pipeline.data.features.kinds import COMMON_VALUE_COUNT
 
 MIN_DISTINCT = 200
 # In standard errors: chance alone exceeds it about once in three million columns.
 ID_EVIDENCE = 5.0
 
 
-def look_like_ids(numbers: NDArray[np.float64], labels: NDArray[np.bool_]) -> bool:
+def integer_kind(
+    numbers: NDArray[np.float64], labels: NDArray[np.bool_]
+) -> Literal["id", "number", "either"]:
     values, counts = np.unique(numbers[~np.isnan(numbers)], return_counts=True)
-    # Ids are numbered in sequence or hashed over a huge range. Quantities have a thin tail.
+    if len(values) < MIN_DISTINCT:
+        return "number"
+    if not (_popularity_ignores_order(counts) or _rare_values_matter(numbers, labels)):
+        return "number"
+    # Ids are mostly numbered in sequence, or hashed over a huge range. Quantities have a thin tail.
     spread = values[-1] - values[0]
-    spaced_as_ids = len(values) > spread / 10 or spread > max(2**31, values[-1] / 2)
-    if len(values) < MIN_DISTINCT or not spaced_as_ids:
-        return False
-    return _popularity_ignores_order(counts) or _rare_values_matter(numbers, labels)
+    is_spaced_so = len(values) > spread / 10 or spread > max(2**31, values[-1] / 2)
+    return "id" if is_spaced_so else "either"
 
 
 def _popularity_ignores_order(counts: NDArray[np.int64]) -> bool:
@@ -36,7 +43,7 @@ def _rare_values_matter(numbers: NDArray[np.float64], labels: NDArray[np.bool_])
     bins = fit_bins("", numbers, bins=256).lookup(pa.array(numbers))
     residuals = labels - (np.bincount(bins, labels) / np.bincount(bins).clip(min=1))[bins]
     _, value, counts = np.unique(numbers, return_inverse=True, return_counts=True)
-    rare = counts < COMMON_VALUE_ROWS
+    rare = counts < COMMON_VALUE_COUNT
     first, second, fourth = (np.bincount(value, residuals**power)[rare] for power in (1, 2, 4))
     # Sums over the pairs of rows with equal values: their residuals' products, and the squares.
     agreement, variance = (first**2 - second).sum() / 2, (second**2 - fourth).sum() / 2

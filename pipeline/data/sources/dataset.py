@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -58,6 +58,10 @@ class Dataset:
                     return file, chunk.slice(number, 1)
                 number -= len(chunk)
         raise IndexError(number)
+
+    def chunks(self, columns: Sequence[str]) -> Iterator[tuple[DataFile, pa.RecordBatch]]:
+        """These columns of every row, in order."""
+        return ((file, raw) for file, group in self.groups() for raw in file.read(group, columns))
 
     def groups(self) -> list[tuple[DataFile, int]]:
         """Every row group that holds rows."""

@@ -143,7 +143,7 @@ def _small_dictionaries(group: pq.RowGroupMetaData, columns: Sequence[str]) -> l
     return [
         chunk.path_in_schema
         for chunk in map(group.column, range(group.num_columns))
-        if chunk.path_in_schema in columns
+        if re.sub(r"\.list\.(element|item)$", "", chunk.path_in_schema) in columns
         and chunk.physical_type == "BYTE_ARRAY"
         and chunk.has_dictionary_page
         and 0 < chunk.data_page_offset - chunk.dictionary_page_offset <= SMALL_DICTIONARY_BYTES

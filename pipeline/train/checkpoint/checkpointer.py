@@ -14,6 +14,7 @@ from torch import Tensor
 
 from crossfuse.pipeline.errors import InputError, RunError
 from crossfuse.pipeline.serve.blocks import TOWERS_FILE, WEIGHTS, Block
+from crossfuse.pipeline.serve.model_spec import ModelSpec
 from crossfuse.pipeline.storage.checksummed import DamagedError
 from crossfuse.pipeline.system.hardware import gathered
 from crossfuse.pipeline.system.memory import host_memory
@@ -24,10 +25,11 @@ from crossfuse.pipeline.train.checkpoint.files import (
     Manifest,
     StoredFile,
 )
+from crossfuse.pipeline.train.checkpoint.pretrained_load import load_pretrained
 from crossfuse.pipeline.train.checkpoint.state import TrainingState
 from crossfuse.pipeline.train.checkpoint.warm_start_load import load_warm_start
 from crossfuse.pipeline.train.events import Event, Incident, Saved
-from crossfuse.pipeline.train.learner import Learner
+from crossfuse.pipeline.train.learner import Learner, on_host
 from crossfuse.pipeline.train.training_setup import TrainingSetup
 
 # Saving in the background copies the state first. The copies may take this share of free memory.
@@ -75,12 +77,15 @@ class Checkpointer:
             except DamagedError as error:
                 self._report(Incident(f"Skipped the damaged checkpoint {name}: {error}."))
                 continue
-            self._learner.network.load_state_dict(towers)
-            self._learner.dense.load_optimizer_state(optimizer)
+            self._learner.load_tower_state(towers, optimizer)
             self._learner.tables.rewritten()
             self._kept = manifest.kept
             return manifest.state
         self._learner.tables.initialise()
+        if any(feature.pretrained for feature in (self._setup.config.features or {}).values()):
+            blocks, spec = self._learner.tables.blocks(), ModelSpec.read(self._setup.folder.spec)
+            self._together(lambda: load_pretrained(blocks, self._setup.config, spec))
+            self._learner.tables.rewritten()
         if (start := self._setup.warm_start) is not None:
             self._together(lambda: load_warm_start(self._learner, start, self._setup.folder.spec))
         return TrainingState()
@@ -107,11 +112,10 @@ class Checkpointer:
         blocks = self._learner.tables.blocks(copies=self._rank == 0)
         dense: dict[str, Mapping[str, Tensor]] = {}
         if self._rank == 0:
-            dense[TOWERS_FILE] = _copied(self._learner.network.state_dict())
-            dense[OPTIMIZER_FILE] = _copied(self._learner.dense.optimizer_state())
+            dense[TOWERS_FILE], dense[OPTIMIZER_FILE] = self._learner.tower_state()
         frozen = replace(state, standing=replace(state.standing), history=list(state.history))
         in_background = self._has_room_to_copy(blocks)
-        blocks = _copied(blocks) if in_background else blocks
+        blocks = on_host(blocks) if in_background else blocks
         self._saving = self._thread.submit(self._write, name, frozen, blocks, dense)
         if not in_background:
             self._wait()
@@ -119,17 +123,18 @@ class Checkpointer:
         state.checkpoint_seconds += time.perf_counter() - began
 
     def restore_best(self, state: TrainingState) -> None:
-        """Waits for the last save, and takes back the best epoch's weights."""
+        """Waits for the last save, and takes back the best validation's weights."""
         began = time.perf_counter()
         self._wait()
         state.checkpoint_seconds += time.perf_counter() - began
-        if state.standing.best_epoch == state.standing.epochs_done:
+        if str(state.best_checkpoint).startswith(f"step-{state.step:010}"):
+            self._learner.load_tower_state(self._learner.tower_state()[0], {})
             return
         best = Checkpoint(self._folder / str(state.best_checkpoint))
         manifest, blocks = best.manifest(), self._learner.tables.blocks()
         best.fill(manifest, {block: v for block, v in blocks.items() if block.state == WEIGHTS})
         self._learner.tables.rewritten()
-        self._learner.network.load_state_dict(best.read_tensors(manifest, TOWERS_FILE))
+        self._learner.load_tower_state(best.read_tensors(manifest, TOWERS_FILE), {})
 
     def _committed(self) -> list[str]:
         names = reversed(self._names())
@@ -226,7 +231,3 @@ class Checkpointer:
             if isinstance(result, Exception):
                 raise result
         return everyone
-
-
-def _copied(tensors: Mapping[Value, Tensor]) -> dict[Value, Tensor]:
-    return {key: values.detach().to("cpu", copy=True) for key, values in tensors.items()}

@@ -27,6 +27,11 @@ class RunFolder:
     def checkpoints(self) -> Folder:
         return self.root / "checkpoints"
 
+    @property
+    def start(self) -> Folder:
+        """A copy of the model of `train.start_from`, since its alias may move before a resume."""
+        return self.root / "start"
+
     def claim(self) -> None:
         self.root.write(OWNER_FILE, self.owner.encode())
 

@@ -8,9 +8,15 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from crossfuse.models.field_axes import empty_network
+from crossfuse.models.options import effective_keys
+from crossfuse.pipeline.config.schema import Config
+from crossfuse.pipeline.data.features.growth import has_same_fields
+from crossfuse.pipeline.data.features.target import Target
 from crossfuse.pipeline.errors import RunError
 from crossfuse.pipeline.serve.blocks import TABLE_FILES, TOWERS_FILE
 from crossfuse.pipeline.serve.model_spec import ENCODERS_FILE, MANIFEST, ModelSpec
+from crossfuse.pipeline.serve.predictor import Predictor
 from crossfuse.pipeline.storage.checksummed import DamagedError, read_checked
 from crossfuse.pipeline.storage.locations import Folder
 from crossfuse.pipeline.train.checkpoint.files import Checkpoint, Manifest, StoredFile
@@ -43,6 +49,32 @@ class WarmStart:
             for name, crc32 in self.checksums.items():
                 read_checked(self.spec, name, crc32)
             return ModelSpec.read(self.spec)
+
+
+def obstacle_to_warm_start(earlier: Predictor, config: Config, target: Target) -> str | None:
+    """Says why a run with this config can't start from that model, if it can't."""
+    before, now = map(effective_keys, (earlier.spec.options, config.model))
+    changed = [key for key in now if before.get(key) != now[key] and key != "dropout"]
+    if changed:
+        return f"model.{changed[0]} has changed"
+    outputs = [([(e.task, e.loss) for e in t.each], t.conditions) for t in (earlier.target, target)]
+    if outputs[0] != outputs[1]:
+        return "the labels' number, tasks, losses or `given` have changed"
+    new = empty_network(earlier.network.shape, config.model).state_dict()
+    if earlier.stored_shapes != {name: weights.shape for name, weights in new.items()}:
+        return "the model's code has changed"
+    fields, _ = config.input_fields()
+    if not config.model.can_change_fields() and not has_same_fields(earlier.encoders, fields):
+        return f"the features have changed, and {config.model.type} can't follow that"
+    return None
+
+
+def staged_model(folder: Folder) -> WarmStart | None:
+    """What `stage_model` has left in `folder`, if it finished."""
+    if not Checkpoint(folder).is_committed():
+        return None
+    checksums = {name: zlib.crc32(folder.read(name)) for name in (ENCODERS_FILE, MANIFEST)}
+    return WarmStart(folder, checksums, Checkpoint(folder))
 
 
 def stage_model(model: Path, folder: Folder) -> WarmStart:

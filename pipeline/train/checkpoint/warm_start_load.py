@@ -13,6 +13,7 @@ from crossfuse.pipeline.data.features.growth import earlier_rows, encoding_of
 from crossfuse.pipeline.serve.blocks import TOWERS_FILE, WEIGHTS, Block
 from crossfuse.pipeline.serve.model_spec import ModelSpec
 from crossfuse.pipeline.storage.locations import Folder
+from crossfuse.pipeline.train.averaging import TRAINED
 from crossfuse.pipeline.train.checkpoint.files import OPTIMIZER_FILE, Manifest
 from crossfuse.pipeline.train.checkpoint.warm_start import WarmStart
 from crossfuse.pipeline.train.learner import Learner
@@ -104,20 +105,20 @@ def _fill_towers(
     axes = FieldAxes(new.options, change)
     saved = start.checkpoint.read_tensors(manifest, TOWERS_FILE)
     fresh = {name: values.cpu() for name, values in learner.network.state_dict().items()}
-    learner.network.load_state_dict(
-        {name: axes.carry(name, saved[name], fresh[name], mute_numbers=True) for name in fresh}
-    )
-    if not start.has_tower_state:
-        return
-    old_names = list(empty_network(old.shape, old.options).trainable())
-    places = {name: place for place, name in enumerate(learner.network.trainable())}
+    weights = {
+        name: axes.carry(name, saved[name], values, mute_numbers=True) if name in saved else values
+        for name, values in fresh.items()
+    }
     state = learner.dense.optimizer_state()
-    for key, values in start.checkpoint.read_tensors(manifest, OPTIMIZER_FILE).items():
-        place, kind = key.split(".")
-        if (name := old_names[int(place)]) in places:
-            if kind != "step":
-                # With no history of squared gradients, a new weight's first steps would be huge.
-                usual = 0.0 if kind == "exp_avg" else values.mean().item()
-                values = axes.carry(name, values, torch.full_like(fresh[name], usual))
-            state[f"{places[name]}.{kind}"] = values
-    learner.dense.load_optimizer_state(state)
+    if start.has_tower_state:
+        old_names = list(empty_network(old.shape, old.options).trainable())
+        places = {name: place for place, name in enumerate(learner.network.trainable())}
+        for key, values in start.checkpoint.read_tensors(manifest, OPTIMIZER_FILE).items():
+            place, kind = key.split(".")
+            if (name := old_names[int(place)]) in places and kind != TRAINED:
+                if kind != "step":
+                    # Without earlier squared gradients, a new weight's first steps would be huge.
+                    usual = 0.0 if kind == "exp_avg" else values.mean().item()
+                    values = axes.carry(name, values, torch.full_like(fresh[name], usual))
+                state[f"{places[name]}.{kind}"] = values
+    learner.load_tower_state(weights, state)

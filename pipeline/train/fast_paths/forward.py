@@ -9,8 +9,9 @@ from torch import Tensor
 
 from crossfuse.models.batch_norm import GlobalBatchNorm
 from crossfuse.models.cin import CIN
+from crossfuse.models.inputs import Inputs
 from crossfuse.models.kernels import fused
-from crossfuse.models.network import Inputs, Network
+from crossfuse.models.network import Network
 from crossfuse.pipeline.config.schema import SpeedConfig
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.tables.collectives import Collectives

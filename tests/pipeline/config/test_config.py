@@ -69,7 +69,7 @@ def test_overrides(load):
 
 
 def test_another_kind_drops_the_keys_of_the_old_one(load):
-    assert load("features.ad.kind=number").features["ad"].encoding == "bins"
+    assert load("features.ad.kind=number").features["ad"].encoding == "piecewise"
     assert load("features.ad.kind=ids").features["ad"].size == 10
 
 
@@ -158,7 +158,7 @@ def test_a_bad_file_is_explained(load, text, message):
 
 def test_the_reference_lists_every_key():
     sections = {
-        "": ["name", "version"],
+        "": ["name", "version", "defaults"],
         "data.": schema.DataConfig.model_fields,
         "features.COL.": schema.FeatureConfig.model_fields,
         "model.": [field.name for options in CATALOG.values() for field in fields(options)],

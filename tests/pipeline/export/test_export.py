@@ -32,7 +32,7 @@ def encoded_by_hand(field, arrays, value):
     if field["type"] == "scaled":
         value = math.copysign(math.log1p(abs(value)), value) if field["log"] else value
         return min(max((value - field["mean"]) / field["std"], -10), 10)
-    if field["type"] == "bins":
+    if field["type"] in ("bins", "piecewise"):
         value = struct.unpack("f", struct.pack("f", value))[0] if abs(value) < 2**24 else value
         common, edges = (arrays[field[name]].tolist() for name in ("common", "edges"))
         return 2 + (
@@ -73,6 +73,11 @@ def test_int8_and_onnx_by_the_specification_alone(model, tmp_path, monkeypatch):
         for field in specification["fields"]:
             value = encoded_by_hand(field, arrays, row[field["column"]])
             inputs.setdefault(field["input"], []).extend(np.ravel(value))
+        for field in (field for field in specification["fields"] if "knots" in field):
+            knots, value = arrays[field["knots"]], np.array(row[field["column"]], "f4")
+            position = np.interp(value, knots, np.linspace(0, 1, len(knots)))
+            assert len(inputs["numbers"]) == field["position_column"]
+            inputs["numbers"].append(position)
         inputs = {n: np.array([v], "f4" if n == "numbers" else "i8") for n, v in inputs.items()}
         assert session.run(["score"], inputs)[0] == pytest.approx([expected], abs=1e-5)
 

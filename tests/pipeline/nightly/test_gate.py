@@ -61,8 +61,7 @@ def test_the_estimates_are_scikit_learn_s_with_weights_ties_and_groups():
     assert rows.logloss(logits).value == pytest.approx(expected)
     groups = [at for g in range(400) if len(set(rows.labels[at := rows.groups == g])) == 2]
     aucs = [roc_auc_score(rows.labels[g], logits[g], sample_weight=rows.weights[g]) for g in groups]
-    expected = np.average(aucs, weights=[rows.weights[at].sum() for at in groups])
-    assert rows.group_auc(logits).value == pytest.approx(expected)
+    assert rows.group_auc(logits).value == pytest.approx(np.mean(aucs))
 
 
 def test_repeated_rows_of_a_group_are_no_more_evidence():

@@ -3,7 +3,8 @@ import pyarrow as pa
 import pytest
 import torch
 
-from crossfuse.pipeline.data.features.encoders import EncodedRows, Encoders, VocabularyEncoder
+from crossfuse.pipeline.data.features.encoded_rows import EncodedRows
+from crossfuse.pipeline.data.features.encoders import Encoders, VocabularyEncoder
 from crossfuse.pipeline.data.loader.batch import make_batch
 from crossfuse.pipeline.tables.penalty import TablePenalty
 

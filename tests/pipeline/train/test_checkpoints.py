@@ -13,7 +13,7 @@ from training import resharded, train
 
 from crossfuse.pipeline.errors import InputError, RunError
 from crossfuse.pipeline.train.checkpoint.run_folder import TakenOverError
-from crossfuse.pipeline.train.events import EpochEnded, Incident, Progress, Saved
+from crossfuse.pipeline.train.events import Incident, Progress, Saved, Validated
 
 ROWS = 800
 # 20 steps an epoch. Streamed, so that a save has ended before the step at which a test stops.
@@ -106,7 +106,7 @@ def test_early_stopping_and_the_best_epoch_survive_a_restart(config):
     assert steps_kept(setup)[1] == 4 * whole.outcome.best_epoch
     assert len(steps_kept(setup)) == 4
     resumed = train(setup)
-    assert [event.is_best for event in resumed.events if isinstance(event, EpochEnded)] == [False]
+    assert [event.is_best for event in resumed.events if isinstance(event, Validated)] == [False]
     assert (curves(resumed), model_bytes(resumed)) == (curves(whole), model_bytes(whole))
     assert resumed.outcome.metrics == whole.outcome.metrics
 

@@ -1,7 +1,7 @@
 import pytest
 
 from crossfuse.pipeline.config.schema import TrainConfig
-from crossfuse.pipeline.train.schedule import Schedule
+from crossfuse.pipeline.train.schedule import Schedule, parts_per_epoch
 
 LOSSES = [0.5, 0.6, 0.4, 0.4, 0.7, 0.8, 0.9, 0.1]
 
@@ -10,7 +10,7 @@ def run(**options):
     schedule = Schedule(TrainConfig(**options), 10, monitor=options.get("monitor", "logloss"))
     while not schedule.finished:
         loss = LOSSES[schedule.standing.epochs_done]
-        schedule.end_epoch({"logloss": loss, "auc": loss})
+        schedule.record({"logloss": loss, "auc": loss})
     return schedule
 
 
@@ -36,3 +36,11 @@ def test_rates():
     assert [cosine.rate_factor(step) for step in (0, 10, 20)] == pytest.approx([1, 0.5, 0])
     warm = Schedule(TrainConfig(warmup_steps=3), 10)
     assert [warm.rate_factor(step) for step in range(5)] == [0.25, 0.5, 0.75, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "parts"),
+    [(50_000, {}, 1), (700_000, {}, 3), (10**9, {}, 4), (10**9, {"epochs": 2}, 1)],
+)
+def test_large_data_validates_within_an_epoch(rows, options, parts):
+    assert parts_per_epoch(TrainConfig(**options), rows, steps=100) == parts

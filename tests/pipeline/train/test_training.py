@@ -12,7 +12,7 @@ from sklearn.preprocessing import OneHotEncoder
 from training import resharded, train
 
 from crossfuse.pipeline.errors import RunError
-from crossfuse.pipeline.train.events import EpochEnded, Progress
+from crossfuse.pipeline.train.events import Progress, Validated
 
 FIFTY_STEPS = ["train.epochs=1", "train.batch_size=40"]
 DETERMINISTIC = [*FIFTY_STEPS, "model.dropout=0", "model.batch_norm=false"]
@@ -84,7 +84,7 @@ def test_early_stopping_keeps_the_best_weights_and_lowers_the_rate(tmp_path):
     config = click_config(tmp_path, rows=300)
     setup = make_setup(config, "train.patience=2", "train.learning_rate=0.01", "model.dropout=0")
     trained = train(setup, 2)
-    losses = [e.valid["logloss"] for e in trained.events if isinstance(e, EpochEnded)]
+    losses = [e.valid["logloss"] for e in trained.events if isinstance(e, Validated)]
     assert len(losses) == np.argmin(losses) + 3 == trained.outcome.best_epoch + 2
     rates = [e.learning_rate for e in trained.events if isinstance(e, Progress)]
     assert rates[0] == 0.01

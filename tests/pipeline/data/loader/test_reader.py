@@ -12,7 +12,7 @@ from samples import write
 
 from crossfuse.pipeline.data.features.encoders import Encoders, HashEncoder, ScaledEncoder
 from crossfuse.pipeline.data.features.target import Target
-from crossfuse.pipeline.data.loader.holdout import ShareHoldout
+from crossfuse.pipeline.data.loader.holdout import RowRange
 from crossfuse.pipeline.data.loader.reader import Reader
 from crossfuse.pipeline.data.loader.split import count_split
 from crossfuse.pipeline.data.sources import parquet_file
@@ -80,8 +80,8 @@ def test_every_row_once_in_batches_that_no_worker_count_or_resume_changes(
 
 
 def test_training_and_held_out_rows_make_up_the_data(tmp_path):
-    train = numbered(tmp_path, [700, 0, 1, 300], 250, holdout=ShareHoldout(0.2))
-    valid = count_split(open_dataset(tmp_path), train.target, train.holdout, held_out=True)
+    train = numbered(tmp_path, [700, 0, 1, 300], 250, holdout=RowRange(None, low=0.2))
+    valid = count_split(open_dataset(tmp_path), train.target, RowRange(None, high=0.2))
     readers = [Reader(split, ENCODERS, 64, 16, 100) for split in (train, valid)]
     rows = [n for reader in readers for step in global_batches(reader, 3) for n in step]
     assert sorted(rows) == list(range(1001))

@@ -5,12 +5,13 @@ import pyarrow as pa
 import pytest
 from samples import write
 
+from crossfuse.pipeline.config.schema import DataConfig
 from crossfuse.pipeline.data.features.roles import check_columns
 from crossfuse.pipeline.data.features.target import Target, find_target
-from crossfuse.pipeline.data.loader.holdout import choose_holdout
 from crossfuse.pipeline.data.loader.split import count_split
 from crossfuse.pipeline.data.sources.dataset import open_dataset
 from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.train.splits import row_ranges
 
 
 def column(dataset, name):
@@ -118,10 +119,10 @@ def test_the_positive_class(tmp_path, labels, named, positive):
 
 def held_out(path, time=None, share=0.2):
     dataset = open_dataset(path)
-    holdout = choose_holdout(dataset, share, time)
+    data = DataConfig(train=[str(path)], label="y", time=time, valid_share=share)
     sides = []
-    for side in (False, True):
-        split = count_split(dataset, Target("y", "1", "0"), holdout, side)
+    for rows in map(row_ranges(dataset, data).get, ["train", "valid"]):
+        split = count_split(dataset, Target("y", "1", "0"), rows)
         chunks = (c for parts in split.strata for part in parts for c in split.read(part, ["n"]))
         sides.append({n for chunk in chunks for n in chunk["n"].to_pylist()})
         assert len(sides[-1]) == split.rows

@@ -1,0 +1,50 @@
+"""DLRM (Naumov and others 2019, arXiv:1906.00091), TorchRec's reference model."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from crossfuse.models.layers import Towers, deep_tower, mlp
+from crossfuse.models.options import DeepOptions, RowShape
+
+
+@dataclass(frozen=True)
+class DLRMOptions(DeepOptions):
+    type: str = "dlrm"
+    bottom_layers: tuple[int, ...] = (64,)
+
+    def build(self, shape: RowShape) -> nn.Module:
+        return DLRM(shape, self)
+
+
+class DLRM(Towers):
+    """A bottom MLP makes one vector of the scaled numbers, which is learned if there are none.
+
+    The top MLP reads that vector, and the dot product of each pair among it and the embeddings.
+    """
+
+    pairs: Tensor
+
+    def __init__(self, shape: RowShape, options: DLRMOptions) -> None:
+        super().__init__()
+        vectors, width = 1 + shape.lookups, options.embedding_dim
+        self.bottom = None
+        if shape.numbers:
+            self.bottom = mlp(2 * shape.numbers, [*options.bottom_layers, width], "none", 0)
+        else:
+            self.constant = nn.Parameter(torch.randn(width) / width**0.5)
+        first, second = torch.triu_indices(vectors, vectors, 1)
+        self.register_buffer("pairs", first * vectors + second, persistent=False)
+        self.top = deep_tower(width + len(first), options)
+
+    def parts(self, embeddings: Tensor, numbers: Tensor) -> dict[str, Tensor]:
+        if self.bottom is None:
+            dense = self.constant.expand(embeddings.shape[0], -1)
+        else:
+            dense = self.bottom(numbers.flatten(1)).to(embeddings.dtype)
+        vectors = dense[:, None]
+        if embeddings.shape[1]:
+            vectors = torch.cat([vectors, embeddings], 1)
+        products = (vectors @ vectors.mT).flatten(1).index_select(1, self.pairs)
+        return {"top": self.top(torch.cat([dense, products.to(dense.dtype)], 1))}

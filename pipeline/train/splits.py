@@ -1,0 +1,94 @@
+"""Divides the config's data into the rows that train, validate and test."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from crossfuse.pipeline.config.schema import Config, DataConfig
+from crossfuse.pipeline.data.features.target import Target
+from crossfuse.pipeline.data.loader.holdout import RowRange, last_day, sample_times, start_of_latest
+from crossfuse.pipeline.data.loader.split import Recency, Split, count_split
+from crossfuse.pipeline.data.sources.dataset import Dataset
+from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.metrics.catalog import GROUP_METRICS
+
+log = logging.getLogger(__name__)
+
+
+def count_splits(
+    datasets: Mapping[str, Dataset], data: DataConfig, target: Target
+) -> dict[str, Split]:
+    train = datasets["train"]
+    targets = {name: target.for_scoring(datasets[name]) for name in datasets if name != "train"}
+    ranges = row_ranges(train, data)
+    trained = ranges.pop("train")
+    recency = recency_of(train, data, trained.high if trained.in_days else np.inf)
+    is_all = trained.low == -np.inf and trained.high == np.inf
+    splits = {
+        "train": count_split(
+            train, target, None if is_all else trained, data.keep_negatives, recency
+        )
+    }
+    splits |= {name: count_split(train, target, rows) for name, rows in ranges.items()}
+    splits |= {name: count_split(datasets[name], targets[name]) for name in targets}
+    return {name: splits[name] for name in ("train", "valid", "test") if name in splits}
+
+
+def row_ranges(dataset: Dataset, data: DataConfig) -> dict[str, RowRange]:
+    """The splits that come from `data.train`. In time, they follow each other in their order."""
+    if data.time is None or (data.valid and not data.counts_days):
+        edge, every = -np.inf if data.valid else data.valid_share, RowRange(None, group=data.group)
+        valid = {} if data.valid else {"valid": replace(every, high=edge)}
+        return {"train": replace(every, low=edge), **valid}
+    end = last_day(dataset, data.time) + 1 if data.counts_days else np.inf
+    spans, high = {}, np.inf
+    if data.test_days:
+        spans["test"] = (end := end - data.test_days), high
+        high = end
+    if data.valid_days:
+        spans["valid"] = (end := end - data.valid_days), high
+    elif not data.valid:
+        sample = sample_times(dataset, data.time, data.counts_days)
+        end = start_of_latest(sample[sample < high], data.valid_share, data.time, dataset.name)
+        spans["valid"] = end, high
+    every = RowRange(data.time, group=data.group, in_days=data.counts_days)
+    every = every.with_whole_groups(dataset, [low for low, _ in spans.values()])
+    spans["train"] = end - data.train_days if data.train_days else -np.inf, end
+    return {name: replace(every, low=low, high=high) for name, (low, high) in spans.items()}
+
+
+def recency_of(dataset: Dataset, data: DataConfig, end: float = np.inf) -> Recency | None:
+    """`end` is the day at which the training rows end, if that is known."""
+    if data.time is None or data.half_life_days is None:
+        return None
+    end = last_day(dataset, data.time) + 1 if end == np.inf else end
+    return Recency(data.time, end, data.half_life_days)
+
+
+def check_splits(splits: Mapping[str, Split], config: Config) -> None:
+    data = config.data
+    source = ", ".join(data.train)
+    more_rows = "Add rows, change data.valid_share, or set data.valid."
+    if data.valid_days or data.test_days or data.train_days:
+        more_rows = "Add rows, or change data.train_days, data.valid_days and data.test_days."
+    if not all(split.rows for split in splits.values()):
+        raise InputError(f"{source} has too few rows to hold some out for validation. {more_rows}")
+    for name, split in splits.items():
+        if not split.weight:
+            raise InputError(f"The weight {data.weight!r} is 0 in every {name} row. Correct it.")
+    for place, target in enumerate(splits["train"].target.each):
+        if splits["train"].is_constant(place):
+            raise InputError(
+                f"{source}: the rows that would train have only one "
+                f"{'value' if target.is_regression else 'class'} of {target.label!r}, not counting "
+                f"any of weight 0 or that data.keep_negatives drops. {more_rows}"
+            )
+    if config.train.monitor in GROUP_METRICS and splits["valid"].target.group is None:
+        raise InputError(f"train.monitor={config.train.monitor} needs data.group, to validate too.")
+    if splits["valid"].is_constant(0) and not splits["valid"].target.is_regression:
+        problem = f"The validation rows have only one class of {data.label!r}, so they have no AUC."
+        if config.train.monitor not in (None, "logloss"):
+            raise InputError(f"{problem} Set train.monitor=logloss, or validate on more rows.")
+        log.warning(problem)

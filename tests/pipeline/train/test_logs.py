@@ -1,0 +1,149 @@
+"""Training on a ranking log: groups, histories, several labels, and starting from something."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from samples import make_setup, request_config, requests, write
+from training import train
+
+import crossfuse
+from crossfuse.pipeline.config.file import load_config
+from crossfuse.pipeline.data.features.lists import latest_items, matches
+from crossfuse.pipeline.driver import fitted_setup
+from crossfuse.pipeline.metrics.scorecard import no_better_than_constant
+from crossfuse.pipeline.storage.locations import Folder
+from crossfuse.pipeline.train.checkpoint.warm_start import stage_model
+from crossfuse.pipeline.train.events import Validated
+from crossfuse.pipeline.train.prepare import check_data
+from crossfuse.pipeline.train.run_record import StoredRun
+
+SHORT = ["train.batch_size=128", "train.epochs=4", "train.learning_rate=0.005"]
+UNTRAINED = ["train.epochs=1", "train.learning_rate=1e-12", "train.table_learning_rate=1e-12"]
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    return request_config(tmp_path_factory.mktemp("log"), 1200)
+
+
+@pytest.fixture(scope="module")
+def trained(config):
+    return train(make_setup(config, *SHORT))
+
+
+def test_a_history_s_derived_columns():
+    lists, items = pa.array([["a", "b", "a", "c"], ["b"], None, ["a"]]), pa.array([*"aaa", None])
+    found = {name: own.to_pylist() for name, own in matches("l", lists, "i", items).items()}
+    assert found == {"matches": [2, 0, 0, None], "recency": [1, None, None, None]}
+    assert latest_items(lists, 3).to_pylist() == [["c", "a", "b"], ["b"], [], ["a"]]
+
+
+def test_a_sequence_learns_what_an_averaged_list_cannot(config, trained):
+    averaged = "features.visits={kind: ids, table: item, target: item}"
+    rival = train(make_setup(config, *SHORT, averaged)).outcome.metrics["test_auc"]
+    assert trained.outcome.metrics["test_auc"] > rival + 0.03
+
+
+def test_evaluate_gives_the_trainer_s_group_metrics(config, trained):
+    found = crossfuse.evaluate(trained.export(), config.parent / "test").metrics
+    for name in ("group_auc", "ndcg"):
+        assert 0.7 < found[name] == pytest.approx(trained.outcome.metrics[f"test_{name}"])
+
+
+def test_values_are_counted_in_groups(tmp_path):
+    def table_rows(*overrides):
+        config = load_config(request_config(tmp_path, 30), overrides)
+        table = requests(30, size=25)
+        number = np.arange(30).repeat(25)
+        write(
+            tmp_path / "train",
+            table.set_column(2, "user", [number]).set_column(5, "price", [number]),
+        )
+        user, _, price, *_ = check_data(config).fit().encoders.lookups
+        return len(user.keys), len(price.common)
+
+    # Each value has 25 rows, all of one request.
+    assert table_rows() == (0, 0)
+    assert table_rows("data.group=null") == (30, 30)
+
+
+def test_a_run_that_validates_within_epochs_stops_and_resumes_there(tmp_path):
+    options = ["train.batch_size=32", "train.validations_per_epoch=3", "train.patience=2"]
+    options += [
+        "train.monitor=group_auc",
+        "checkpoint.every_steps=7",
+        "checkpoint.background=false",
+    ]
+    config = request_config(tmp_path, 100)
+    whole, setup = train(make_setup(config, *options), 2), make_setup(config, *options)
+    train(setup, 2, stop_before=16)
+    resumed = train(setup, 2)
+    seen = [event for event in whole.outcome.history if isinstance(event, Validated)]
+    assert [(e.step, e.epoch, e.part) for e in seen[:3]] == [(9, 1, 1), (17, 1, 2), (25, 1, 3)]
+    assert [event.is_best for event in seen[-3:]] == [True, False, False]
+    assert whole.outcome.evaluations["valid"].metrics == seen[-3].valid
+    assert resumed.started.step == 14
+    assert resumed.scores.tolist() == whole.scores.tolist()
+    assert whole.stored_scores() == pytest.approx(whole.scores, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("bought", "loss", "keep"), [("", "tweedie", 1), (", given: click", "log", 0.5)]
+)
+def test_further_labels(config, bought, loss, keep):
+    labels = f"data.other_labels=[{{label: bought{bought}}}, {{label: spend, loss: {loss}}}]"
+    trained = train(make_setup(config, *SHORT, labels, f"data.keep_negatives={keep}"))
+    rows = requests(1000, 9)
+    scores, rows = crossfuse.load(trained.export()).predict(rows).to_pandas(), rows.to_pandas()
+    assert scores["score"].mean() == pytest.approx(rows["click"].mean(), rel=0.15)
+    assert scores["score_spend"].min() >= 0
+    if bought:
+        # Over all rows, and never likelier than the click.
+        assert (scores["score_bought"] <= scores["score"] + 1e-6).all()
+        assert scores["score_bought"].mean() == pytest.approx(
+            rows["bought"].eq(True).mean(), rel=0.15
+        )
+        logs = np.log1p(scores["score_spend"]).mean(), np.log1p(rows["spend"]).mean()
+        assert logs[0] == pytest.approx(logs[1], rel=0.2)
+    else:
+        known = scores["score_bought"][rows["click"]]
+        assert known.mean() == pytest.approx(rows["bought"].dropna().mean(), rel=0.15)
+        assert scores["score_spend"].mean() == pytest.approx(rows["spend"].mean(), rel=0.2)
+    assert trained.outcome.metrics["test_bought_auc"] > 0.65
+
+
+def test_a_label_that_is_no_better_than_a_constant_is_named():
+    metrics = {"normalized_entropy": 0.9, "a_normalized_entropy": 1.01, "b_r2": -0.1, "c_r2": 0.2}
+    assert no_better_than_constant(["y", "a", "b", "c"], metrics) == ["a", "b"]
+
+
+def test_a_warm_start_keeps_each_field_s_own_weights_among_new_fields(config, trained, tmp_path):
+    features = "features={user: id, spend: number, item: id, price: number, visits: "
+    features += "{kind: sequence, target: item, length: 6}}"
+    data = check_data(load_config(config, [*UNTRAINED, features, f"checkpoint.path={tmp_path}"]))
+    data = replace(data, warm_start=stage_model(trained.export(), Folder(str(tmp_path / "start"))))
+    again = train(fitted_setup(StoredRun.create(data, uses_mlflow_server=False), data))
+    assert again.scores == pytest.approx(trained.scores, abs=0.01)
+
+
+def test_written_embeddings_start_another_model_s_table(config, trained, tmp_path):
+    rows = write(tmp_path / "items.parquet", {"item": ["i3", "new", None, "i3", "i1"]})
+    first = crossfuse.embeddings(trained.export(), rows, tmp_path / "first", column="item")
+    assert (first.ids, first.unseen, first.width) == (3, 1, 6)
+    written = pq.read_table(first.output).to_pydict()
+    assert (written["id"], written["known"]) == (["i3", "new", "i1"], [True, False, True])
+
+    options = [f"features.item.pretrained={first.output}", "features.item.sharding=row_wise"]
+    model = train(make_setup(config, *UNTRAINED, *options), 2).export()
+    second = pq.read_table(
+        crossfuse.embeddings(model, rows, tmp_path / "second", column="item").output
+    )
+    assert second["known"].to_pylist() == [True] * 3
+    assert np.array(second["vector"].to_pylist()) == pytest.approx(np.array(written["vector"]))
+    with pytest.raises(crossfuse.InputError, match=r"list of 6 numbers.*embedding_dim"):
+        make_setup(config, *options, "model.embedding_dim=4")
+    with pytest.raises(crossfuse.InputError, match="no feature of ids called 'price'"):
+        crossfuse.embeddings(model, rows, tmp_path / "third", column="price")
