@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from crossfuse.pipeline.data.features.fitting import fit_bins
 from crossfuse.pipeline.data.features.kinds import COMMON_VALUE_COUNT
 
-MIN_DISTINCT = 200
+MIN_DISTINCT, LEAST_MEAN_COUNT = 200, 3
 # In standard errors: chance alone exceeds it about once in three million columns.
 ID_EVIDENCE = 5.0
 
@@ -28,7 +28,10 @@ def integer_kind(
     # Ids are mostly numbered in sequence, or hashed over a huge range. Quantities have a thin tail.
     spread = values[-1] - values[0]
     is_spaced_so = len(values) > spread / 10 or spread > max(2**31, values[-1] / 2)
-    return "id" if is_spaced_so else "either"
+    if is_spaced_so:
+        return "id"
+    # If most values hardly repeat, a row for each would only learn their labels by heart.
+    return "either" if counts.mean() >= LEAST_MEAN_COUNT else "number"
 
 
 def _popularity_ignores_order(counts: NDArray[np.int64]) -> bool:
