@@ -5,7 +5,7 @@ from pathlib import Path
 
 from crossfuse.pipeline.data.features.roles import check_columns
 from crossfuse.pipeline.data.sources.dataset import open_dataset
-from crossfuse.pipeline.metrics.grouped import GroupMetrics, group_means
+from crossfuse.pipeline.metrics.grouped import GroupMetrics
 from crossfuse.pipeline.metrics.scorecard import Scorecard
 from crossfuse.pipeline.serve.batch_scoring import SliceScorer, slices_of
 from crossfuse.pipeline.serve.unseen import UnseenIds
@@ -24,18 +24,13 @@ def evaluate(model: str | Path, data: str | Path) -> EvaluateResult:
     with open_model(model) as predictor:
         target = predictor.target.for_scoring(dataset)
         check_columns(dataset, predictor.encoders.roles)
-        card, unseen = Scorecard(target.tasks), UnseenIds(predictor.encoders)
-        scorer = SliceScorer(predictor, list(target.roles))
         grouped = GroupMetrics(dataset.rows) if target.has_group_metrics else None
+        card, unseen = Scorecard(target.tasks, grouped), UnseenIds(predictor.encoders)
+        scorer = SliceScorer(predictor, list(target.roles))
         for row_slice in slices_of(dataset):
             with row_slice.file.named_in_errors():
                 for raw, outputs in scorer.scored(row_slice, unseen):
                     labels, weights = target.all_labels(raw), target.weights(raw)
-                    card.update(outputs, labels, weights)
-                    if grouped:
-                        grouped.update(target.groups(raw), outputs[:, 0], labels[:, 0], weights)
+                    card.update(outputs, labels, weights, target.groups(raw))
         unseen.warn()
-        metrics = card.metrics(predictor.network.threshold.tolist())
-        return EvaluateResult(
-            card.rows, metrics | (group_means(grouped.totals()) if grouped else {})
-        )
+        return EvaluateResult(card.rows, card.metrics(predictor.network.threshold.tolist()))

@@ -53,9 +53,9 @@ def nightly(
     `since` backfills from an earlier day. Days to `skip` or `accept` are remembered. `full`
     retrains from the start on the last night.
     """
-    settings = load_config(config, overrides)
-    last = _parse(date) if date else Calendar(settings).default_date(dt.datetime.now(dt.UTC))
     configs = {n: load_config(config, overrides, defaults=n) for n in range(1, LATEST + 1)}
+    settings = configs[LATEST]
+    last = _parse(date) if date else Calendar(settings).default_date(dt.datetime.now(dt.UTC))
     request = Request(configs, last, _parse(since) if since else None, full)
     check_config(settings, last)
     if request.since and request.since > last:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from crossfuse.models.layers import Towers, deep_tower, mlp
+from crossfuse.models.layers import PairProducts, Towers, deep_tower, mlp
 from crossfuse.models.options import DeepOptions, RowShape
 
 
@@ -24,19 +24,16 @@ class DLRM(Towers):
     The top MLP reads that vector, and the dot product of each pair among it and the embeddings.
     """
 
-    pairs: Tensor
-
     def __init__(self, shape: RowShape, options: DLRMOptions) -> None:
         super().__init__()
-        vectors, width = 1 + shape.lookups, options.embedding_dim
+        width = options.embedding_dim
         self.bottom = None
         if shape.numbers:
             self.bottom = mlp(2 * shape.numbers, [*options.bottom_layers, width], "none", 0)
         else:
             self.constant = nn.Parameter(torch.randn(width) / width**0.5)
-        first, second = torch.triu_indices(vectors, vectors, 1)
-        self.register_buffer("pairs", first * vectors + second, persistent=False)
-        self.top = deep_tower(width + len(first), options)
+        self.products = PairProducts(1 + shape.lookups)
+        self.top = deep_tower(width + self.products.count, options)
 
     def parts(self, embeddings: Tensor, numbers: Tensor) -> dict[str, Tensor]:
         if self.bottom is None:
@@ -46,5 +43,4 @@ class DLRM(Towers):
         vectors = dense[:, None]
         if embeddings.shape[1]:
             vectors = torch.cat([vectors, embeddings], 1)
-        products = (vectors @ vectors.mT).flatten(1).index_select(1, self.pairs)
-        return {"top": self.top(torch.cat([dense, products.to(dense.dtype)], 1))}
+        return {"top": self.top(torch.cat([dense, self.products(vectors)], 1))}

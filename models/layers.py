@@ -115,6 +115,21 @@ class Fields(nn.Module):
         return joined(embeddings, vectors) if embeddings.shape[1] else vectors
 
 
+class PairProducts(nn.Module):
+    """`x0[i] · x0[j]` for each i < j: from [B, m, D] to [B, count]."""
+
+    pairs: Tensor
+
+    def __init__(self, fields: int) -> None:
+        super().__init__()
+        first, second = torch.triu_indices(fields, fields, 1)
+        self.register_buffer("pairs", first * fields + second, persistent=False)
+        self.count = len(first)
+
+    def forward(self, x0: Tensor) -> Tensor:
+        return (x0 @ x0.mT).flatten(1).index_select(1, self.pairs).to(x0.dtype)
+
+
 def pairwise_sum(x0: Tensor) -> Tensor:
     """`Σi<j x0[i] · x0[j]`, in time linear in the fields: from [B, m, D] to [B]."""
     return (x0.sum(1).square() - x0.square().sum(1)).sum(1) / 2

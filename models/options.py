@@ -95,6 +95,10 @@ class ModelOptions:
     def has_linear(self) -> bool:
         return True
 
+    @property
+    def has_embeddings(self) -> bool:
+        return self.lookup_width(1, RowShape(1, 0)) > 0
+
     def can_change_fields(self) -> bool:
         return self.follows_fields
 

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from crossfuse.models.layers import Fields, Towers, deep_tower
+from crossfuse.models.layers import Fields, PairProducts, Towers, deep_tower
 from crossfuse.models.options import DeepOptions, RowShape
 
 
@@ -26,22 +26,19 @@ class PNN(Towers):
     `(Σ f[i]) (Σ f[i])ᵀ`.
     """
 
-    pairs: Tensor
-
     def __init__(self, shape: RowShape, options: PNNOptions) -> None:
         super().__init__()
         fields, width, self.product = shape.fields, options.embedding_dim, options.product
         self.fields = Fields(shape, width)
-        first, second = torch.triu_indices(fields, fields, 1)
-        self.register_buffer("pairs", first * fields + second, persistent=False)
-        sizes = {"inner": len(first), "outer": width**2, "both": len(first) + width**2}
+        self.inner = PairProducts(fields)
+        sizes = {"inner": self.inner.count, "outer": width**2, "both": self.inner.count + width**2}
         self.deep = deep_tower(fields * width + sizes[self.product], options)
 
     def parts(self, embeddings: Tensor, numbers: Tensor) -> dict[str, Tensor]:
         x0 = self.fields(embeddings, numbers)
         signals = [x0.flatten(1)]
         if self.product != "outer":
-            signals.append((x0 @ x0.mT).flatten(1).index_select(1, self.pairs).to(x0.dtype))
+            signals.append(self.inner(x0))
         if self.product != "inner":
             total = x0.sum(1)
             signals.append((total[:, :, None] * total[:, None]).flatten(1))

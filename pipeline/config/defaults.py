@@ -1,9 +1,13 @@
-"""The config's `defaults`: 1 keeps the first release's values for the keys that are left out.
+"""Defaults that depend on other keys, above all on `defaults`: 1 keeps the first release's values.
 
-Stored runs and models that lack the key mean 1.
+Stored runs and models that lack that key mean 1.
 """
 
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
+
+from crossfuse.models.options import DeepOptions, ModelOptions
 
 LATEST = 2
 # Keys whose default has changed, or that are new, with the value that trains as defaults 1 did.
@@ -15,6 +19,31 @@ _ADDED_AS_NULL = (
     *("table_l2_rows", "start_from", "group", "loss", "given", "target", "pretrained"),
     *("train_days", "valid_days", "test_days", "half_life_days"),
 )
+# A trained table would lose what it knows under a new one's rate and penalty.
+FINE_TUNING_FACTORS = {"table_learning_rate": 0.25, "table_l2": 0.1}
+
+
+def train_defaults(
+    given: Collection[str], usual: Mapping[str, Any], model: ModelOptions, version: int | None
+) -> dict[str, Any]:
+    """The defaults of `train` that differ from the `usual` ones, beside the `given` keys."""
+    defaults: dict[str, Any] = (FIRST_TRAIN if version == 1 else {}) | model.training_defaults()
+    if "start_from" in given:
+        for key, factor in FINE_TUNING_FACTORS.items():
+            defaults[key] = factor * defaults.get(key, usual[key])
+    if "epochs" in given:
+        defaults.pop("validations_per_epoch", None)
+    elif "patience" in given:
+        # Those who set it alone mean epochs.
+        defaults["validations_per_epoch"] = 1
+    return defaults
+
+
+def with_first_norm(model: ModelOptions) -> ModelOptions:
+    is_open = isinstance(model, DeepOptions) and model.has_default_norm
+    if is_open and "batch_norm" not in model.idle_keys():
+        return replace(model, batch_norm=True)  # type: ignore[call-arg]
+    return model
 
 
 def with_first_encoding(feature: Any) -> Any:

@@ -8,6 +8,7 @@ from zoneinfo import available_timezones
 
 import pydantic
 
+from crossfuse.pipeline.config.defaults import FINE_TUNING_FACTORS
 from crossfuse.pipeline.config.section import Section, one_or_more
 from crossfuse.pipeline.errors import did_you_mean
 
@@ -25,8 +26,8 @@ class NightlyConfig(Section):
     wait_minutes: pydantic.NonNegativeFloat = 0
     first_day: date | None = None
     epochs: pydantic.PositiveInt = 1
-    table_rate_factor: pydantic.PositiveFloat = 0.25
-    table_l2_factor: pydantic.NonNegativeFloat = 0.1
+    table_rate_factor: pydantic.PositiveFloat = FINE_TUNING_FACTORS["table_learning_rate"]
+    table_l2_factor: pydantic.NonNegativeFloat = FINE_TUNING_FACTORS["table_l2"]
     window_days: int = pydantic.Field(default=28, ge=1, le=36_600)
     full_every_days: pydantic.NonNegativeInt = 28
     on_rewrite: Literal["retrain", "ignore"] = "retrain"

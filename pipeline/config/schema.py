@@ -1,21 +1,19 @@
 """The config's keys, types and defaults. docs/config.md explains each."""
 
 import logging
-from dataclasses import replace
 from itertools import chain
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
 from crossfuse.models.dcn import DCNOptions
-from crossfuse.models.options import (
-    DeepOptions,
-    ModelOptions,
-    RowShape,
-    SequenceOptions,
-    effective_keys,
+from crossfuse.models.options import ModelOptions, SequenceOptions, effective_keys
+from crossfuse.pipeline.config.defaults import (
+    LATEST,
+    train_defaults,
+    with_first_encoding,
+    with_first_norm,
 )
-from crossfuse.pipeline.config.defaults import FIRST_TRAIN, LATEST, with_first_encoding
 from crossfuse.pipeline.config.model import ModelConfig
 from crossfuse.pipeline.config.nightly import ChecksConfig, GateConfig, NightlyConfig
 from crossfuse.pipeline.config.section import Location, Section, one_or_more
@@ -33,10 +31,6 @@ Switch = Annotated[
     pydantic.BeforeValidator(lambda value: None if value == "auto" else value),
     pydantic.PlainSerializer(lambda value: "auto" if value is None else value),
 ]
-
-
-# A trained table would lose what it knows under a new one's rate and penalty.
-FINE_TUNING_FACTORS = {"table_learning_rate": 0.25, "table_l2": 0.1}
 DAY_KEYS = "train_days", "valid_days", "test_days", "half_life_days"
 
 log = logging.getLogger(__name__)
@@ -218,7 +212,7 @@ class Config(Section):
         if isinstance(self.model, SequenceOptions):
             usual = FeatureConfig.model_fields["ngrams"].default
             ignored += [f"features.{c}.ngrams" for c in features if features[c].ngrams != usual]
-        if not self.model.lookup_width(1, RowShape(1, 0)):
+        if not self.model.has_embeddings:
             changed = self.train.model_dump(exclude_defaults=True)
             keys = [key for key in ("table_l2", "table_l2_rows") if key in changed]
             ignored += [f"train.{key}" for key in keys]
@@ -234,7 +228,7 @@ class Config(Section):
     @property
     def has_sequences(self) -> bool:
         kinds = {feature.kind for feature in (self.features or {}).values()}
-        attends = "sequence" in kinds and self.model.lookup_width(1, RowShape(1, 0)) > 0
+        attends = "sequence" in kinds and self.model.has_embeddings
         return attends or isinstance(self.model, SequenceOptions)
 
     @pydantic.field_validator("version")
@@ -259,25 +253,13 @@ class Config(Section):
         if not isinstance(keys, dict) or "model" not in known.data:
             return keys
         keys = {k: v for k, v in keys.items() if v is not None or k not in TrainConfig.model_fields}
-        defaults: dict[str, Any] = dict(FIRST_TRAIN if known.data.get("defaults") == 1 else {})
-        defaults |= known.data["model"].training_defaults()
-        if "start_from" in keys:
-            for key, factor in FINE_TUNING_FACTORS.items():
-                defaults[key] = factor * defaults.get(key, TrainConfig.model_fields[key].default)
-        if "epochs" in keys:
-            defaults.pop("validations_per_epoch", None)
-        elif "patience" in keys:
-            # Those who set it alone mean epochs.
-            defaults["validations_per_epoch"] = 1
-        return defaults | keys
+        usual = TrainConfig().model_dump()
+        return train_defaults(keys, usual, known.data["model"], known.data.get("defaults")) | keys
 
     @pydantic.field_validator("model")
     @classmethod
     def _first_norm(cls, model: ModelOptions, known: pydantic.ValidationInfo) -> ModelOptions:
-        is_open = isinstance(model, DeepOptions) and model.has_default_norm
-        if is_open and known.data.get("defaults") == 1 and "batch_norm" not in model.idle_keys():
-            return replace(model, batch_norm=True)  # type: ignore[call-arg]
-        return model
+        return with_first_norm(model) if known.data.get("defaults") == 1 else model
 
     @pydantic.field_validator("gate")
     @classmethod

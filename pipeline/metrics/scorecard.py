@@ -6,12 +6,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from crossfuse.pipeline.metrics.catalog import Task
+from crossfuse.pipeline.metrics.grouped import Exchange, GroupMetrics, group_means
 from crossfuse.pipeline.metrics.mergeable import BinaryMetrics, RegressionMetrics
 
 
 class Scorecard:
-    def __init__(self, tasks: Mapping[str, Task]) -> None:
-        """`tasks` has each label's task, by its column."""
+    def __init__(self, tasks: Mapping[str, Task], grouped: GroupMetrics | None = None) -> None:
+        """`tasks` has each label's task, by its column. `grouped` measures the first label."""
+        self._grouped = grouped
+        self._group_totals: list[np.ndarray] = []
         self._labels = list(tasks)
         self.per_label: list[BinaryMetrics | RegressionMetrics] = [
             RegressionMetrics() if task == "regression" else BinaryMetrics()
@@ -22,14 +25,20 @@ class Scorecard:
     def rows(self) -> int:
         return self.per_label[0].rows
 
-    def update(self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
+    def update(
+        self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: np.ndarray
+    ) -> None:
         """`outputs` and `labels` are [rows, labels]. A label skips the rows where it is NaN."""
         for place, own in enumerate(self.per_label):
             known = ~np.isnan(labels[:, place])
             own.update(outputs[known, place], labels[known, place], weights[known])
+        if self._grouped:
+            self._grouped.update(groups, outputs[:, 0], labels[:, 0], weights)
 
-    def compact(self) -> None:
-        """Sums the batches that are still pending, so that less is sent to other workers."""
+    def finish(self, exchange: Exchange = np.concatenate) -> None:
+        """Sums up after the last batch, so that little is sent to other workers. All call it."""
+        if self._grouped:
+            self._group_totals, self._grouped = [self._grouped.totals(exchange)], None
         for own in self.per_label:
             if isinstance(own, BinaryMetrics):
                 own.totals()
@@ -37,18 +46,20 @@ class Scorecard:
     def add(self, other: "Scorecard") -> None:
         for own, more in zip(self.per_label, other.per_label, strict=True):
             own.merge(more)  # type: ignore[arg-type]
+        self._group_totals += other._group_totals
 
     def best_thresholds(self) -> list[float]:
         return [t.best_threshold() if isinstance(t, BinaryMetrics) else 0.0 for t in self.per_label]
 
     def metrics(self, thresholds: Sequence[float]) -> dict[str, float | None]:
         """The first label's metrics have plain names, and another's start with its column."""
+        self.finish()
         found: dict[str, float | None] = {}
         for prefix, own, cutoff in zip(
             prefixes_of(self._labels), self.per_label, thresholds, strict=True
         ):
             found |= {prefix + name: value for name, value in own.metrics(cutoff).items()}
-        return found
+        return found | (group_means(np.sum(self._group_totals, 0)) if self._group_totals else {})
 
 
 def prefixes_of(labels: Sequence[str]) -> list[str]:

@@ -89,8 +89,7 @@ def summarise(
 def read_whole(dataset: Dataset, features: Mapping[str, FeatureConfig]) -> None:
     """Raises InputError for a fault in any row."""
     columns = [column for column in features if column in dataset.columns]
-    for file, group in dataset.groups():
+    for file, raw in dataset.chunks(columns):
         with file.named_in_errors():
-            for raw in file.read(group, columns):
-                for column in columns:
-                    watched_values(column, raw[column], features[column])
+            for column in columns:
+                watched_values(column, raw[column], features[column])

@@ -68,12 +68,7 @@ class TrainingDisplay:
                 log.info("Traced five steps. Open the run's trace.json.gz in Perfetto.")
             case events.Outcome():
                 show_time(event)
-                metrics = event.evaluations["valid"].metrics
-                for label in no_better_than_constant(self._setup.config.data.labels, metrics):
-                    log.warning(
-                        f"On the validation rows, the model predicts {label!r} no better than a "
-                        "constant would. Check that label, its loss and the features."
-                    )
+                warn_of_unlearnt_labels(self._setup, event)
 
     def _show_start(self, event: events.Started) -> None:
         hosts = f" on {event.hosts} hosts" if event.hosts > 1 else ""
@@ -125,4 +120,13 @@ def show_time(outcome: events.Outcome) -> None:
         log.warning(
             "The reader is the bottleneck. Set speed.cache to a local folder, add workers, keep "
             "the data nearer to them, or drop the columns that you don't need."
+        )
+
+
+def warn_of_unlearnt_labels(setup: TrainingSetup, outcome: events.Outcome, title: str = "") -> None:
+    metrics = outcome.evaluations["valid"].metrics
+    for label in no_better_than_constant(setup.config.data.labels, metrics):
+        log.warning(
+            f"On the validation rows, {title or 'the model'} predicts {label!r} no better than a "
+            "constant would. Check that label, its loss and the features."
         )

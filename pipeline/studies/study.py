@@ -125,15 +125,19 @@ class Study:
         else:
             stored = StoredRun.create(data, not store.is_embedded(), trial.folder)
         stored.record.parent = self.run.run_id, trial.title
-        key = checksummed.digest([data.config.data.model_dump(), repr(data.config.input_fields())])
-        if self._fitted is None or self._fitted[0] != key:
-            self._fitted = key, data.fit().encoders
         stored.scale_defaults(data.config, workers, use_gpu)
-        stored.save_spec(data.spec(self._fitted[1]))
+        stored.save_spec(data.spec(self.encoders(data)))
         setup = stored.setup(data)
         cluster = setup.config.cluster.model_copy(update={"min_workers": workers})
         config = setup.config.model_copy(update={"cluster": cluster})
         return stored, replace(setup, config=config, keeps_sample=True)
+
+    def encoders(self, data: CheckedData) -> Encoders:
+        """Fitted once for successive trials with the same rows and fields."""
+        key = checksummed.digest([data.config.data.model_dump(), repr(data.config.input_fields())])
+        if self._fitted is None or self._fitted[0] != key:
+            self._fitted = key, data.fit().encoders
+        return self._fitted[1]
 
     def _check(self, config: Config) -> CheckedData:
         """Checks a config's data, which is read once for each `data` and `features` section."""

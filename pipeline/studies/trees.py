@@ -18,7 +18,7 @@ from crossfuse.pipeline.data.features.kinds import FeatureConfig
 from crossfuse.pipeline.data.loader.batch import Batch
 from crossfuse.pipeline.data.loader.reader import Reader
 from crossfuse.pipeline.data.loader.split import Split
-from crossfuse.pipeline.metrics.grouped import GroupMetrics, group_means
+from crossfuse.pipeline.metrics.grouped import GroupMetrics
 from crossfuse.pipeline.metrics.scorecard import Scorecard
 from crossfuse.pipeline.storage.checksummed import write_checksummed
 from crossfuse.pipeline.studies.study import ENDING_FILE, Study, Trial, TrialResult
@@ -61,11 +61,8 @@ def run_trees(study: Study, trial: Trial, beside: Trial | None) -> None:
 
     other = safetensors.numpy.load(beside.folder.read(SAMPLE_FILE)) if beside else {}
     (workers,) = other.get("workers", np.ones(1, int)).tolist()
-    splits, encoders, seed = (
-        trial.data.splits,
-        trial.data.fit().encoders,
-        trial.data.config.train.seed,
-    )
+    splits, seed = trial.data.splits, trial.data.config.train.seed
+    encoders = study.encoders(trial.data)
     target, began = splits["train"].target, time.perf_counter()
     train = _sample(splits["train"], encoders, MOST_ROWS, seed)
     valid = _sample(splits["valid"], encoders, MOST_STOPPING_ROWS, seed)
@@ -95,9 +92,9 @@ def run_trees(study: Study, trial: Trial, beside: Trial | None) -> None:
         readers = [
             evaluation_reader(splits[name], encoders, rank, workers) for rank in range(workers)
         ]
-        card, grouped, sample = _scored(booster, columns, readers)
+        card, sample = _scored(booster, columns, readers)
         thresholds = thresholds or card.best_thresholds()
-        metrics |= {f"{name}_{k}": v for k, v in (card.metrics(thresholds) | grouped).items()}
+        metrics |= {f"{name}_{k}": v for k, v in card.metrics(thresholds).items()}
     sample["threshold"] = np.array(thresholds)
     trial.folder.write(SAMPLE_FILE, safetensors.numpy.save(sample))
     leaves = sum(tree["num_leaves"] for tree in booster.dump_model()["tree_info"])
@@ -186,18 +183,16 @@ def _relative(weights: np.ndarray) -> np.ndarray:
 
 def _scored(
     booster: Any, columns: _Columns, readers: list[Reader]
-) -> tuple[Scorecard, Metrics, dict[str, np.ndarray]]:
+) -> tuple[Scorecard, dict[str, np.ndarray]]:
     first = readers[0]
-    card = Scorecard({first.split.target.label: first.split.target.task})
-    grouped, pieces = GroupMetrics(first.split.rows), []
+    grouped = GroupMetrics(first.split.rows) if first.has_groups else None
+    card, pieces = Scorecard({first.split.target.label: first.split.target.task}, grouped), []
     for batch in _batches(readers):
         outputs = booster.predict(columns.of(batch), raw_score=True).astype(np.float32)[:, None]
         labels, weights = batch.labels.numpy(), batch.weights.numpy()
-        card.update(outputs, labels, weights)
-        if first.has_groups:
-            grouped.update(batch.groups, outputs[:, 0], labels[:, 0], weights)
+        card.update(outputs, labels, weights, batch.groups)
         pieces.append(sampled(first, outputs, labels, weights, batch.groups))
-    return card, group_means(grouped.totals()) if first.has_groups else {}, joined(pieces)
+    return card, joined(pieces)
 
 
 def _batches(readers: list[Reader]) -> Iterator[Batch]:

@@ -4,6 +4,7 @@ import logging
 from contextlib import suppress
 
 from crossfuse.pipeline.errors import DivergedError, RunError
+from crossfuse.pipeline.reports.training_progress import warn_of_unlearnt_labels
 from crossfuse.pipeline.storage.checksummed import write_checksummed
 from crossfuse.pipeline.studies.study import ENDING_FILE, Trial, TrialResult
 from crossfuse.pipeline.studies.trainable import Failed, best_epoch_in
@@ -38,6 +39,7 @@ class TrialRun:
             case Incident():
                 log.warning(f"{self.trial.title}: {event.text}")
             case Outcome():
+                warn_of_unlearnt_labels(self._setup, event, self.trial.title)
                 sizes = self._parameters, event.rows_per_second
                 self._close("FINISHED")
                 run_id = self._run.info.run_id

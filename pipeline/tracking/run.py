@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property, partial
 from importlib.metadata import version
+from statistics import fmean
 from typing import Any
 
 import yaml
@@ -47,6 +48,7 @@ class TrackedRun:
         self._began = _now()
         self._unsent: deque[tuple[str, float, int, int]] = deque()
         self._sent: set[tuple[str, int]] = set()
+        self._part_losses: dict[int, float] = {}
         self._outbox = Outbox(self._send_metrics)
         self._outbox.add(self._send_inputs)
 
@@ -99,8 +101,9 @@ class TrackedRun:
                 valid = {f"valid_{name}": value for name, value in event.valid.items()}
                 if event.parts > 1:
                     self._queue({f"step_{name}": valid[name] for name in valid}, event.step)
+                self._part_losses[event.part] = event.train_loss
                 if event.part == event.parts:
-                    valid["train_loss"] = event.train_loss
+                    valid["train_loss"] = fmean(self._part_losses.values())
                     self._queue({f"epoch_{name}": valid[name] for name in valid}, event.epoch)
             case events.Incident() if event.traceback:
                 log.debug(event.traceback)

@@ -1,14 +1,11 @@
 """The part of a step between the lookup and the tables' update: towers, loss and optimizer."""
 
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import set_detect_anomaly
 
 from crossfuse.models.inputs import Inputs
 from crossfuse.models.network import Network
@@ -117,14 +114,3 @@ class DenseStep:
             place, name = key.split(".")
             state.setdefault(int(place), {})[name] = values
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state})
-
-
-@contextmanager
-def noting_forward_calls() -> Iterator[None]:
-    """Adds to an error of the backward pass the traceback of the forward call behind it."""
-    with warnings.catch_warnings(record=True) as told, set_detect_anomaly(True, False):
-        try:
-            yield
-        except RuntimeError as error:
-            error.add_note("\n".join(str(warning.message) for warning in told))
-            raise

@@ -15,7 +15,7 @@ from crossfuse.models.network import Network
 from crossfuse.pipeline.data.loader.batch import Batch
 from crossfuse.pipeline.data.loader.order import Order
 from crossfuse.pipeline.data.loader.reader import Reader
-from crossfuse.pipeline.metrics.grouped import GroupMetrics, group_means
+from crossfuse.pipeline.metrics.grouped import GroupMetrics
 from crossfuse.pipeline.metrics.mergeable import BinaryMetrics
 from crossfuse.pipeline.metrics.scorecard import Scorecard
 from crossfuse.pipeline.serve.model_spec import ModelSpec
@@ -29,7 +29,7 @@ from crossfuse.pipeline.tables.lookups import DeviceBatch
 from crossfuse.pipeline.tables.penalty import TablePenalty
 from crossfuse.pipeline.tables.sharded_tables import ShardedTables
 from crossfuse.pipeline.train.averaging import TRAINED, WeightAverage
-from crossfuse.pipeline.train.dense_step import DenseBatch, DenseStep, noting_forward_calls
+from crossfuse.pipeline.train.dense_step import DenseBatch, DenseStep
 from crossfuse.pipeline.train.events import Evaluation
 from crossfuse.pipeline.train.fast_paths.forward import notices, prepare_gpu, training_forward
 from crossfuse.pipeline.train.fast_paths.paths import (
@@ -40,6 +40,7 @@ from crossfuse.pipeline.train.fast_paths.paths import (
     settled_paths,
 )
 from crossfuse.pipeline.train.graphed_step import GraphedStep
+from crossfuse.pipeline.train.trace import noting_forward_calls
 from crossfuse.pipeline.train.training_setup import TrainingSetup
 
 # Tensor cores want their matrices' sizes in multiples of this.
@@ -178,20 +179,16 @@ class Learner:
                 yield [*(values.cpu().numpy() for values in tensors), moved.batch.groups]
 
     def evaluate(self, reader: Reader, picks_thresholds: bool) -> Evaluation:
-        own, card = Scorecard(self._tasks), Scorecard(self._tasks)
         grouped = GroupMetrics(reader.split.rows, reader.workers) if reader.has_groups else None
-        for outputs, labels, weights, groups in self.scored(reader.batches()):
-            own.update(outputs, labels, weights)
-            if grouped:
-                grouped.update(groups, outputs[:, 0], labels[:, 0], weights)
-        own.compact()
+        own, card = Scorecard(self._tasks, grouped), Scorecard(self._tasks)
+        for scored in self.scored(reader.batches()):
+            own.update(*scored)
+        own.finish(self._exchanged)
         for part in gathered(own):
             card.add(part)
         if picks_thresholds:
             self.network.threshold.copy_(torch.tensor(card.best_thresholds()))
         metrics, first = card.metrics(self.network.threshold.tolist()), card.per_label[0]
-        if grouped:
-            metrics |= group_means(np.sum(gathered(grouped.totals(self._exchanged)), axis=0))
         if not isinstance(first, BinaryMetrics):
             return Evaluation(card.rows, metrics, ([], []), ([], []))
         return Evaluation(card.rows, metrics, first.roc_curve(), first.calibration_curve())

@@ -137,7 +137,7 @@ class StoredRun:
         before, now = map(shaping_keys, [Config.model_validate(self.record.config), config])
         if config.features is None:
             before = {key: value for key, value in before.items() if not key.startswith("features")}
-        for key in ("data.positive", "data.task", "data.loss"):
+        for key in ("data.positive", "data.task"):
             if now.get(key) is None:
                 before.pop(key, None)
         for key in before | now:

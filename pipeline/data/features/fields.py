@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from crossfuse.models.options import ModelOptions, RowShape, SequenceOptions
+from crossfuse.models.options import ModelOptions, SequenceOptions
 from crossfuse.pipeline.data.features.derived import Derived
 from crossfuse.pipeline.data.features.kinds import FeatureConfig, Sharding
 from crossfuse.pipeline.data.features.roles import Role
@@ -28,7 +28,7 @@ def input_fields(
 
     texts = {c: f for c, f in features.items() if f.kind == "text"}
     # Without embeddings there is nothing to attend to, and a sequence is an averaged list.
-    attends = model.lookup_width(1, RowShape(1, 0)) > 0
+    attends = model.has_embeddings
     histories = {c: f for c, f in features.items() if f.kind == "sequence"}
     histories = {column: _in_shared_table(f, features) for column, f in histories.items()}
     for column, feature in features.items():

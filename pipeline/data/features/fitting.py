@@ -85,15 +85,15 @@ def _fit(
     kinds = {column: kind for fitter in fitters for column, kind in fitter.kinds.items()}
     derived = [made for made in derived if made.column in kinds]
     rows, chunks = split.sample(list(sources_of(kinds, derived)), max_rows)
-    random, group, first_group = np.random.default_rng(0), split.target.group, 0
+    random, first_group = np.random.default_rng(0), 0
     with ThreadPoolExecutor(min(pa.cpu_count(), 8)) as pool:
         for file, chunk in chunks if fitters else ():
             with file.named_in_errors():
                 for raw in small_chunks(chunk, derived):
                     sampled = random.random(len(raw)) < NUMBER_SAMPLE_ROWS / rows
                     groups = None
-                    if group is not None:
-                        groups = first_group + numbered_groups(row_keys(group, raw[group]))
+                    if split.target.group is not None:
+                        groups = first_group + numbered_groups(split.target.groups(raw))
                         first_group = int(groups.max()) + 1
                     columns, marks = with_derived(raw, derived), _Marks(sampled, groups)
                     list(pool.map(_add_chunk, fitters, repeat(columns), repeat(marks)))
@@ -177,7 +177,7 @@ class _VocabularyFitter(_Fitter):
         valid = ids.is_valid().to_numpy(zero_copy_only=False)
         self.nulls += int(counts[~valid].sum())
         self.lookups += int(counts[valid].sum())
-        both = np.stack([counts, _evidence(places, groups, len(ids))])
+        both = np.stack([counts, counts if groups is None else _evidence(places, groups, len(ids))])
         self.counts.add(id_keys(ids)[valid], both[:, valid])
 
     def finish(self, rows: int) -> encoders.VocabularyEncoder:

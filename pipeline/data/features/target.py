@@ -124,8 +124,9 @@ class Target:
         return np.array([self.is_positive(value) if value else np.nan for value in classes])[places]
 
     def groups(self, raw: pa.RecordBatch) -> Keys:
-        """The key of each row's group, or 0 for a null."""
-        assert self.group is not None
+        """The key of each row's group, or 0 for a row that is a group by itself."""
+        if self.group is None:
+            return np.zeros(len(raw), np.uint64)
         return row_keys(self.group, raw[self.group])
 
     def weights(self, raw: pa.RecordBatch) -> NDArray[np.float32]:

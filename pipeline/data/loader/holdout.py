@@ -68,12 +68,13 @@ class RowRange:
         if self.time is None or self.group is None or not edges:
             return self
         keys, ends, pending = np.empty(0, np.uint64), np.empty(0), []
+        pending_keys = 0
         for own, times in self._keys_and_times(dataset):
             is_late = (times >= min(edges)) & (own != 0)
             pending.append(_latest(own[is_late], times[is_late]))
-            if sum(len(piece) for piece, _ in pending) > len(keys):
+            if (pending_keys := pending_keys + len(pending[-1][0])) > len(keys):
                 keys, ends = _latest(*map(np.concatenate, zip((keys, ends), *pending, strict=True)))
-                pending = []
+                pending, pending_keys = [], 0
         keys, ends = _latest(*map(np.concatenate, zip((keys, ends), *pending, strict=True)))
         starts = ends.copy()
         for own, times in self._keys_and_times(dataset):

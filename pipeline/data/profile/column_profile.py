@@ -209,13 +209,12 @@ class SampledColumn:
 
     def _varies(self) -> bool:
         seen: set[str] = set()
-        for file, group in self.dataset.groups():
-            for raw in file.read(group, [self.name]):
-                values = raw[self.name]
-                values = values.flatten() if pa.types.is_nested(values.type) else values
-                seen |= set(map(str, values.unique()[:2].to_pylist()))
-                if len(seen) > 1:
-                    return True
+        for _, raw in self.dataset.chunks([self.name]):
+            values = raw[self.name]
+            values = values.flatten() if pa.types.is_nested(values.type) else values
+            seen |= set(map(str, values.unique()[:2].to_pylist()))
+            if len(seen) > 1:
+                return True
         return False
 
     def _numbers(self) -> NDArray[np.float64]:

@@ -88,7 +88,7 @@ def find_group(columns: Sequence[SampledColumn], time: SampledColumn | None) -> 
         if days is not None:
             times = pd.Series(days).groupby(groups)
             spans = times.transform("max") - times.transform("min")
-            # Rows that are close in time but no request, such as an hour's, never interleave.
+            # A column such as the hour also has short spans, so a clock is ruled out.
             if (spans <= GROUP_DAYS).mean() >= NEARLY_ALL and (is_named or _is_no_clock(times)):
                 found.append(
                     (is_named, len(distinct), Found(column.name, f"{reason}, at one time"))

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pyarrow.compute as pc
 import pytest
-from samples import click_config, clicks, write
+from samples import click_config, clicks, request_config, write
 from training import train
 
 import crossfuse
@@ -44,6 +44,14 @@ def test_another_model_is_refused(stored, override):
     with pytest.raises(crossfuse.InputError, match=f"started with {key}=.* resume with {value}"):
         resume(stored, override)
     stored.folder.check_owner()
+
+
+def test_a_loss_that_was_set_cannot_be_left_out(tmp_path):
+    config, spend = request_config(tmp_path, 30), ["data.label=spend"]
+    data = check_data(load_config(config, [*spend, "data.loss=log"]))
+    stored = StoredRun.create(data, uses_mlflow_server=False)
+    with pytest.raises(crossfuse.InputError, match=r'started with data\.loss="log"'):
+        stored.check_same_model(load_config(config, spend))
 
 
 @pytest.mark.parametrize(
