@@ -21,6 +21,7 @@ from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.metrics.catalog import Task
 from crossfuse.pipeline.storage.local_files import atomic_output
 from crossfuse.pipeline.storage.locations import absolute
+from crossfuse.pipeline.train.splits import usual_half_life
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,9 @@ def init(
         if feature and feature["kind"] == "number" and preset.number_encoding:
             feature["encoding"] = preset.number_encoding
     location = absolute(os.fspath(data))
-    lines = _data_lines(location, splits, dataset, target, timed) + _task_lines(timed, grouped)
+    half_life = usual_half_life(dataset, timed.column) if timed and not preset.defaults else None
+    lines = _data_lines(location, splits, dataset, target, timed)
+    lines += _task_lines(timed, grouped, half_life)
     contents = _config_text(location, lines, profiles, preset)
 
     path = Path(output)
@@ -154,7 +157,7 @@ def _data_lines(
     return lines + ([f"  weight: {_scalar(target.weight)}"] if target.weight else [])
 
 
-def _task_lines(time: Found | None, group: Found | None) -> list[str]:
+def _task_lines(time: Found | None, group: Found | None, half_life: int | None) -> list[str]:
     lines = []
     if group:
         lines += [
@@ -167,7 +170,9 @@ def _task_lines(time: Found | None, group: Found | None) -> list[str]:
             f"  time: {_scalar(time.column)}  # {time.reason}",
             "  # test_days: 7  # the last days test,",
             "  # valid_days: 7  # and those before them validate",
-            "  # half_life_days: 90  # older rows weigh less",
+            f"  half_life_days: {half_life}  # habits change over months, so older rows weigh less"
+            if half_life
+            else "  # half_life_days: 90  # older rows weigh less",
         ]
     return lines
 

@@ -29,11 +29,12 @@ class DRIMOptions(DeepOptions):
 
     def idle_keys(self) -> dict[str, str]:
         implicit = ["hidden_layers", "residual_unit", "norm", "batch_norm", "dropout"]
+        implicit += ["linear_gain"]
         keys = {"explicit": implicit, "implicit": ["cin_layers"]}.get(self.towers, [])
         return dict.fromkeys(keys, f"with towers {self.towers}")
 
     def training_defaults(self) -> dict[str, float]:
-        return WITHOUT_MLP if self.towers == "explicit" else {}
+        return WITHOUT_MLP if self.towers == "explicit" else super().training_defaults()
 
     def build(self, shape: RowShape) -> nn.Module:
         return DRIM(shape, self)

@@ -38,6 +38,7 @@ class Network(nn.Module):
         count = 1 if self.shares_towers else shape.labels
         self.towers = nn.ModuleList(options.build(shape) for _ in range(count))
         self.linear_columns = shape.labels if options.has_linear else 0
+        self.linear_gain = getattr(options, "linear_gain", 1)
         self.number_weights = nn.Parameter(torch.zeros(2 * shape.numbers, self.linear_columns))
         # The training rows' log odds: at a 0.1% click rate a bias would take thousands of steps.
         # For a numeric label, the best constant and the unit of its errors.
@@ -110,7 +111,8 @@ class Network(nn.Module):
             arguments += tokens[:, histories:], counts[:, histories:]
         if not self.linear_columns:
             return arguments, sums.new_zeros(sums.shape[0], shape.labels)
-        return arguments, (weights / divisors).sum(1) + numbers.flatten(1) @ self.number_weights
+        looked_up = (weights / divisors).sum(1) * self.linear_gain
+        return arguments, looked_up + numbers.flatten(1) @ self.number_weights
 
     def _with_histories(self, embeddings: Tensor, tokens: Tensor, counts: Tensor) -> Tensor:
         """Adds to each history's field what its candidate attends to."""

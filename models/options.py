@@ -1,12 +1,13 @@
 """What every model is told: the shape of a row, and the `model` section of the config."""
 
 import hashlib
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from torch import nn
 
 Norm = Literal["layer", "batch", "none"]
+TABLE_RATE = 0.02
 # No normalisation rescales such a model's embeddings, so the usual penalty would hold them at zero.
 WITHOUT_MLP = {"table_learning_rate": 0.05, "table_l2": 0.01}
 
@@ -82,13 +83,13 @@ class ModelOptions:
 
     def __post_init__(self) -> None:
         """Every whole number is a size or a count, and every `..._layers` a list of widths."""
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.type is int and value < 1:
-                raise ValueError(f"{field.name} must be at least 1")
-            if field.type == tuple[int, ...] and min(value, default=0) < 1:
-                raise ValueError(f"{field.name} must list one or more positive sizes: [64, 64]")
-            if field.name == "dropout" and not 0 <= value < 1:
+        for key in fields(self):
+            value = getattr(self, key.name)
+            if key.type is int and value < 1:
+                raise ValueError(f"{key.name} must be at least 1")
+            if key.type == tuple[int, ...] and min(value, default=0) < 1:
+                raise ValueError(f"{key.name} must list one or more positive sizes: [64, 64]")
+            if key.name == "dropout" and not 0 <= value < 1:
                 raise ValueError("dropout must be at least 0 and below 1")
 
     @property
@@ -133,12 +134,16 @@ class EmbeddingOptions(ModelOptions):
 
 @dataclass(frozen=True)
 class DeepOptions(EmbeddingOptions):
-    """`batch_norm` is the older way to set `norm`. Towers read `normalisation`, which has both."""
+    """`batch_norm` is the older way to set `norm`. Towers read `normalisation`, which has both.
+
+    A config gives the catalog's models newer defaults than these, which stored models rely on.
+    """
 
     hidden_layers: tuple[int, ...] = (256, 256, 256)
     batch_norm: bool | None = None
     dropout: float = 0.4
     norm: Norm | None = None
+    linear_gain: int = field(default=1, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -157,6 +162,10 @@ class DeepOptions(EmbeddingOptions):
         if self.batch_norm is not None:
             return "batch" if self.batch_norm else "none"
         return self.norm or "layer"
+
+    def training_defaults(self) -> dict[str, float]:
+        """Whatever its gain, the linear term learns as fast. The embeddings learn more slowly."""
+        return {"table_learning_rate": TABLE_RATE / self.linear_gain}
 
 
 @dataclass(frozen=True)

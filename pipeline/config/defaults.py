@@ -4,17 +4,20 @@ Stored runs and models that lack that key mean 1.
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
+from crossfuse.models.catalog import CATALOG
 from crossfuse.models.options import DeepOptions, ModelOptions
 
 LATEST = 2
 # Keys whose default has changed, or that are new, with the value that trains as defaults 1 did.
 FIRST_TRAIN = {"validations_per_epoch": 1, "averaging": 0.0}
 FIRST_NUMBER_ENCODING = "bins"
+# For the catalog's models that take these keys' defaults from `DeepOptions`.
+LATEST_DEEP = {"hidden_layers": (256, 128, 64), "dropout": 0.2, "linear_gain": 4}
 # Keys that the first release lacked, with the value that leaves them without effect.
-_ADDED = FIRST_TRAIN | {"loss_weight": 1.0, "transformer": False}
+_ADDED = FIRST_TRAIN | {"loss_weight": 1.0, "transformer": False, "linear_gain": 1}
 _ADDED_AS_NULL = (
     *("table_l2_rows", "start_from", "group", "loss", "given", "target", "pretrained"),
     *("train_days", "valid_days", "test_days", "half_life_days"),
@@ -39,11 +42,18 @@ def train_defaults(
     return defaults
 
 
-def with_first_norm(model: ModelOptions) -> ModelOptions:
-    is_open = isinstance(model, DeepOptions) and model.has_default_norm
-    if is_open and "batch_norm" not in model.idle_keys():
-        return replace(model, batch_norm=True)  # type: ignore[call-arg]
-    return model
+def with_model_defaults(
+    model: ModelOptions, given: Collection[str], version: int | None
+) -> ModelOptions:
+    if not isinstance(model, DeepOptions):
+        return model
+    changes: dict[str, Any] = {}
+    if version == 1:
+        changes = {"batch_norm": True} if model.has_default_norm else {}
+    elif model.type in CATALOG:
+        inherited = {field.name for field in set(fields(model)) & set(fields(DeepOptions))}
+        changes = {key: LATEST_DEEP[key] for key in LATEST_DEEP.keys() & inherited - {*given}}
+    return replace(model, **{k: v for k, v in changes.items() if k not in model.idle_keys()})
 
 
 def with_first_encoding(feature: Any) -> Any:

@@ -6,13 +6,12 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
-from crossfuse.models.dcn import DCNOptions
-from crossfuse.models.options import ModelOptions, SequenceOptions, effective_keys
+from crossfuse.models.options import TABLE_RATE, ModelOptions, SequenceOptions, effective_keys
 from crossfuse.pipeline.config.defaults import (
     LATEST,
     train_defaults,
     with_first_encoding,
-    with_first_norm,
+    with_model_defaults,
 )
 from crossfuse.pipeline.config.model import ModelConfig
 from crossfuse.pipeline.config.nightly import ChecksConfig, GateConfig, NightlyConfig
@@ -119,7 +118,7 @@ class TrainConfig(Section):
     optimizer: Literal["adam", "adagrad"] = "adam"
     learning_rate: pydantic.PositiveFloat = 0.001
     table_optimizer: Literal["adagrad", "rowwise_adagrad", "adam"] = "adagrad"
-    table_learning_rate: pydantic.PositiveFloat = 0.02
+    table_learning_rate: pydantic.PositiveFloat = TABLE_RATE
     table_l2: pydantic.NonNegativeFloat = 0.1
     table_l2_rows: pydantic.PositiveInt | None = None
     averaging: float = pydantic.Field(0.1, ge=0, le=1)
@@ -186,7 +185,7 @@ class Config(Section):
     name: str
     data: DataConfig
     features: dict[str, FeatureConfig] | None = None
-    model: ModelConfig = pydantic.Field(default=DCNOptions(), validate_default=True)
+    model: ModelConfig = pydantic.Field(default={}, validate_default=True)
     train: TrainConfig = pydantic.Field(default={}, validate_default=True)
     cluster: ClusterConfig = ClusterConfig()
     speed: SpeedConfig = SpeedConfig()
@@ -253,13 +252,17 @@ class Config(Section):
         if not isinstance(keys, dict) or "model" not in known.data:
             return keys
         keys = {k: v for k, v in keys.items() if v is not None or k not in TrainConfig.model_fields}
-        usual = TrainConfig().model_dump()
+        usual = {key: field.default for key, field in TrainConfig.model_fields.items()}
         return train_defaults(keys, usual, known.data["model"], known.data.get("defaults")) | keys
 
-    @pydantic.field_validator("model")
+    @pydantic.field_validator("model", mode="wrap")
     @classmethod
-    def _first_norm(cls, model: ModelOptions, known: pydantic.ValidationInfo) -> ModelOptions:
-        return with_first_norm(model) if known.data.get("defaults") == 1 else model
+    def _model_defaults(
+        cls, keys: Any, parse: pydantic.ValidatorFunctionWrapHandler, known: pydantic.ValidationInfo
+    ) -> ModelOptions:
+        model = parse(keys)
+        given = [k for k in keys if keys[k] is not None] if isinstance(keys, dict) else vars(model)
+        return with_model_defaults(model, given, known.data.get("defaults"))
 
     @pydantic.field_validator("gate")
     @classmethod

@@ -25,6 +25,8 @@ _HELD_OUT = (
     "weight",
     "time",
     "group",
+    "valid_days",
+    "test_days",
 )
 _SHARED = (
     *("name", "version", "cluster", "checkpoint", "tracking", "nightly", "checks", "gate"),
@@ -41,7 +43,13 @@ _FACTORS = {
     "train.table_l2": [0.1, 1, 10, 30, 100],
 }
 _MODEL_SPACE: Space = {
-    "hidden_layers": [[128, 128], [256, 256], [256, 256, 256], [512, 256, 128], [400, 400, 400]],
+    "hidden_layers": [
+        [128, 128],
+        [256, 128, 64],
+        [256, 256, 256],
+        [512, 256, 128],
+        [400, 400, 400],
+    ],
     "dropout": [0.1, 0.2, 0.3, 0.4, 0.5, 0.6],
     "cross_layers": [1, 2, 3, 4, 6],
     "cin_layers": [[32, 32], [32, 32, 32], [64, 64, 64], [128, 128, 128]],

@@ -71,5 +71,9 @@ class TablePenalty:
 
     def _of_each_id(self, batch: Batch) -> tuple[Tensor, Tensor]:
         bags = torch.repeat_interleave(batch.lengths.flatten().long(), output_size=len(batch.ids))
-        owners = bags // batch.lengths.shape[1]
-        return bags, self._shares[self._starts[owners] + batch.ids % self._sizes[owners]]
+        counts = batch.lengths.sum(1)
+        starts, sizes = (
+            by_field.repeat_interleave(counts, output_size=len(bags))
+            for by_field in (self._starts, self._sizes)
+        )
+        return bags, self._shares.index_select(0, starts + batch.ids % sizes)

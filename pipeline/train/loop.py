@@ -50,6 +50,7 @@ def run_training(
     choice = choose_paths(setup, spec, device)
     learner = Learner(setup, spec, device, choice.paths)
     reader = replace(training_reader(setup, spec.encoders), threads=readers)
+    valid_reader = replace(_held_out_reader(setup.valid, reader, device), is_reread=True)
     with Checkpointer(setup, learner, report) as checkpointer:
         state = checkpointer.resume()
         config, steps = setup.config.train, reader.order.steps
@@ -74,7 +75,7 @@ def run_training(
             if part == parts:
                 # This frees the epoch's shuffle buffer.
                 coming = _batches_from(reader, state.step)
-            valid = _evaluate(learner, setup.valid, reader, state, picks_thresholds=True)
+            valid = _evaluate(learner, valid_reader, state, picks_thresholds=True)
             _require_finite("validation", valid.metrics[loss_name(valid.metrics)], state.step)
             if is_best := schedule.record(valid.metrics):
                 state.best_valid = valid
@@ -90,7 +91,9 @@ def run_training(
     assert state.best_valid is not None and state.best_checkpoint is not None
     evaluations = {"valid": state.best_valid}
     if setup.test is not None:
-        evaluations["test"] = _evaluate(learner, setup.test, reader, state)
+        evaluations["test"] = _evaluate(
+            learner, _held_out_reader(setup.test, reader, device), state
+        )
     if setup.keeps_sample:
         save_sample(setup, learner, evaluation_reader(setup.test or setup.valid, spec.encoders))
     outcome = events.Outcome(
@@ -161,18 +164,17 @@ def _train_part(
             since = time.perf_counter()
 
 
-def _evaluate(
-    learner: Learner,
-    split: Split,
-    like: Reader,
-    state: TrainingState,
-    picks_thresholds: bool = False,
-) -> events.Evaluation:
-    start = time.perf_counter()
+def _held_out_reader(split: Split, like: Reader, device: torch.device) -> Reader:
     reader = evaluation_reader(split, like.encoders)
     # On a GPU, small batches would leave the card waiting for the host.
-    batch_size = max(reader.batch_size, like.batch_size if learner.device.type == "cuda" else 0)
-    reader = replace(reader, batch_size=batch_size, threads=like.threads, cache=like.cache)
+    batch_size = max(reader.batch_size, like.batch_size if device.type == "cuda" else 0)
+    return replace(reader, batch_size=batch_size, threads=like.threads, cache=like.cache)
+
+
+def _evaluate(
+    learner: Learner, reader: Reader, state: TrainingState, picks_thresholds: bool = False
+) -> events.Evaluation:
+    start = time.perf_counter()
     evaluation = learner.evaluate(reader, picks_thresholds)
     state.evaluation_seconds += time.perf_counter() - start
     return evaluation
@@ -203,7 +205,8 @@ def training_reader(setup: TrainingSetup, encoders: Encoders) -> Reader:
     data, seed = setup.config.data, setup.config.train.seed
     place = dist.get_rank(), dist.get_world_size()
     order = setup.batch_size, data.lanes, data.shuffle_rows, seed
-    return Reader(setup.train, encoders, *order, *place, cache=setup.config.speed.cache)
+    cache, is_reread = setup.config.speed.cache, setup.config.train.epochs != 1
+    return Reader(setup.train, encoders, *order, *place, cache=cache, is_reread=is_reread)
 
 
 def _require_finite(stage: str, loss: float | None, step: int) -> None:

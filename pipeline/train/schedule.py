@@ -11,6 +11,8 @@ from crossfuse.pipeline.train.events import Metrics
 PLATEAU_FACTOR = 0.3
 # By default, an epoch has a validation for each so many rows.
 ROWS_PER_VALIDATION, MOST_VALIDATIONS = 200_000, 4
+# With several validations an epoch, noise alone would keep a run going by tiny gains.
+LEAST_GAIN = 0.001
 
 
 @dataclass
@@ -18,7 +20,8 @@ class StoppingState:
     """What early stopping and the plateau schedule know of the validations so far.
 
     Each one ends a part of an epoch. `parts_done` counts those of the epoch after `epochs_done`,
-    and `best_part` is 0 if the best came at its epoch's end.
+    and `best_part` is 0 if the best came at its epoch's end. `gained_score` last counted as a
+    gain, and came `stalls_at_best` validations before the best.
     """
 
     epochs_done: int = 0
@@ -27,6 +30,8 @@ class StoppingState:
     plateaus: int = 0
     parts_done: int = 0
     best_part: int = 0
+    gained_score: float | None = None
+    stalls_at_best: int = 0
 
 
 def parts_per_epoch(config: TrainConfig, rows: int, steps: int) -> int:
@@ -57,10 +62,11 @@ class Schedule:
 
     @property
     def stalls(self) -> int:
-        """The validations since the best one."""
+        """The validations since the last gain."""
         state = self.standing
         best = (state.best_epoch - 1) * self.parts + (state.best_part or self.parts)
-        return state.epochs_done * self.parts + state.parts_done - best if state.best_epoch else 0
+        since_best = state.epochs_done * self.parts + state.parts_done - best
+        return state.stalls_at_best + since_best if state.best_epoch else 0
 
     @property
     def finished(self) -> bool:
@@ -94,5 +100,10 @@ class Schedule:
         if state.best_score is not None and score <= state.best_score:
             state.plateaus += 1
             return False
+        before = state.gained_score
+        if self.parts > 1 and before is not None and score - before < LEAST_GAIN * abs(before):
+            state.stalls_at_best = self.stalls
+        else:
+            state.gained_score, state.stalls_at_best = score, 0
         state.best_score, state.best_epoch, state.best_part = score, epoch, state.parts_done
         return True

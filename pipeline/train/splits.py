@@ -14,6 +14,8 @@ from crossfuse.pipeline.data.sources.dataset import Dataset
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.metrics.catalog import GROUP_METRICS
 
+LEAST_HALF_LIFE = 90
+
 log = logging.getLogger(__name__)
 
 
@@ -65,6 +67,18 @@ def recency_of(dataset: Dataset, data: DataConfig, end: float = np.inf) -> Recen
         return None
     end = last_day(dataset, data.time) + 1 if end == np.inf else end
     return Recency(data.time, end, data.half_life_days)
+
+
+def usual_half_life(dataset: Dataset, time: str) -> int | None:
+    """In days, for a log of months. Its oldest rows keep a sixteenth of their weight, or more."""
+    try:
+        days = sample_times(dataset, time, in_days=True)
+    except InputError:
+        # Any number can order the rows, but not every number is a date.
+        return None
+    # A few wrong dates must not count.
+    span = np.ptp(np.quantile(days, [0.01, 0.99])) if np.isfinite(days).all() else 0
+    return max(round(span / 4), LEAST_HALF_LIFE) if span > LEAST_HALF_LIFE else None
 
 
 def check_splits(splits: Mapping[str, Split], config: Config) -> None:

@@ -47,6 +47,11 @@ class EncodedRows:
             np.concatenate([piece.groups for piece in pieces], axis=1),
         )
 
+    @property
+    def nbytes(self) -> int:
+        matrices = self.ids.nbytes + self.floats.nbytes + self.groups.nbytes
+        return matrices + sum(column.nbytes for column in self.lists.values())
+
     def __len__(self) -> int:
         return self.ids.shape[1]
 

@@ -1,9 +1,9 @@
-"""`speed.cache`: each row group's encoded rows, kept on the worker's disk for later epochs."""
+"""Keeps encoded rows for later epochs: in memory if they are few, or on disk with `speed.cache`."""
 
 import hashlib
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
@@ -14,12 +14,46 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from crossfuse.pipeline.data.features.encoded_rows import EncodedRows
 from crossfuse.pipeline.data.features.encoders import Encoders
 from crossfuse.pipeline.data.loader.split import Part, Split
 from crossfuse.pipeline.errors import RunError
 from crossfuse.pipeline.storage.local_files import atomic
 
 UNUSED_DAYS = 7
+MEMORY_BYTES = 256 << 20
+
+
+class MemoryCache:
+    """Holds all of a worker's `rows` of one split, or none once they look too large."""
+
+    def __init__(self, rows: int) -> None:
+        self._rows = rows
+        self._chunks: dict[Hashable, list[EncodedRows]] = {}
+        self._seen_rows = self._seen_bytes = 0
+        self._fits = True
+
+    def read(
+        self, key: Hashable, rows: int, chunks: Iterator[EncodedRows]
+    ) -> Iterator[EncodedRows]:
+        """The `rows` that are held under this key, or else `chunks`."""
+        if held := self._chunks.get(key):
+            return iter(held)
+        own: list[EncodedRows] = []
+
+        def kept(chunk: EncodedRows) -> EncodedRows:
+            self._seen_rows += len(chunk)
+            self._seen_bytes += chunk.nbytes
+            self._fits &= self._seen_bytes / self._seen_rows * self._rows <= MEMORY_BYTES
+            own.append(chunk)
+            if not self._fits:
+                own.clear()
+                self._chunks.clear()
+            elif sum(map(len, own)) == rows:
+                self._chunks[key] = own
+            return chunk
+
+        return map(kept, chunks)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from crossfuse.pipeline.data.features.derived import small_chunks
 from crossfuse.pipeline.data.features.encoded_rows import EncodedRows
 from crossfuse.pipeline.data.features.encoders import Encoders
 from crossfuse.pipeline.data.loader.batch import Batch, make_batch
-from crossfuse.pipeline.data.loader.cache import RowCache
+from crossfuse.pipeline.data.loader.cache import MemoryCache, RowCache
 from crossfuse.pipeline.data.loader.order import Draw, Order
 from crossfuse.pipeline.data.loader.split import Part, Split
 from crossfuse.pipeline.system.read_ahead import read_ahead
@@ -72,7 +72,8 @@ class Reader:
     """Every worker gets a batch on every step, even an empty one, so no collective can hang.
 
     The reader's position is (epoch, step), and means the same rows for any number of workers.
-    With `has_groups`, batches carry the key of each row's group.
+    With `has_groups`, batches carry the key of each row's group. One that `is_reread` keeps its
+    rows in memory, if they are few.
     """
 
     split: Split
@@ -86,6 +87,7 @@ class Reader:
     threads: int = 1
     cache: str | None = None
     has_groups: bool = False
+    is_reread: bool = False
 
     @property
     def order(self) -> Order:
@@ -172,6 +174,10 @@ class Reader:
 
     def _encoded(self, part: Part, start: int, stop: int) -> Iterator[EncodedRows]:
         """Rows `start` to `stop` of the part."""
+        chunks, span = self._from_disk(part, start, stop), Span(part, start, stop)
+        return self._memory.read(span, stop - start, chunks) if self._memory else chunks
+
+    def _from_disk(self, part: Part, start: int, stop: int) -> Iterator[EncodedRows]:
         with part.file.named_in_errors():
             # Parquet can't seek within a row group: the rows before are decoded and dropped.
             if self._cache:
@@ -210,6 +216,11 @@ class Reader:
         return encoded
 
     @cached_property
+    def _memory(self) -> MemoryCache | None:
+        is_wanted = self.is_reread and not self.cache
+        return MemoryCache(self.split.rows // self.workers) if is_wanted else None
+
+    @cached_property
     def _cache(self) -> RowCache | None:
         if not self.cache:
             return None
@@ -231,7 +242,7 @@ def _read_start(
     chunks: deque[EncodedRows] = deque()
     while room > 0 and (chunk := next(read, None)) is not None:
         chunks.append(chunk)
-        room -= sum(part.nbytes for part in (chunk.ids, chunk.floats, *chunk.lists.values()))
+        room -= chunk.nbytes
     return chunks, read
 
 

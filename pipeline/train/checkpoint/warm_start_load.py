@@ -26,7 +26,7 @@ def load_warm_start(learner: Learner, start: WarmStart, spec: Folder) -> None:
     old, new = start.read_spec(), ModelSpec.read(spec)
     with start.reading():
         manifest = start.checkpoint.manifest()
-        _fill_tables(learner.tables.blocks(), start, manifest, old.encoders, new.encoders)
+        _fill_tables(learner.tables.blocks(), start, manifest, old.encoders, new)
         learner.tables.rewritten()
         _fill_towers(learner, start, manifest, old, new)
 
@@ -41,12 +41,17 @@ def _fill_tables(
     start: WarmStart,
     manifest: Manifest,
     old: Encoders,
-    new: Encoders,
+    spec: ModelSpec,
 ) -> None:
+    new = spec.encoders
     tables, copies = _earlier_places(old.tables, new.tables), []
     for block, values in blocks.items():
         table = tables[block.table]
-        if table is not None and (block.state == WEIGHTS or start.table_steps):
+        if table is None and block.state == WEIGHTS:
+            # A new column's linear weights, which follow its embedding, must change no score yet.
+            width = spec.widths[new.lookups.index(new.tables[block.table])]
+            values[:, max(width - block.first_column, 0) :] = 0
+        elif table is not None and (block.state == WEIGHTS or start.table_steps):
             span = block.first_row, block.first_row + len(values)
             sources = earlier_rows(old.tables[table], new.tables[block.table], *span)
             if block.state != WEIGHTS:

@@ -156,6 +156,24 @@ def test_a_bad_file_is_explained(load, text, message):
         load(text=text)
 
 
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ([], ((256, 128, 64), 0.2, 4, 0.005)),
+        (["defaults=1"], ((256, 256, 256), 0.4, 1, 0.02)),
+        (["model.dropout=0.4", "model.linear_gain=2"], ((256, 128, 64), 0.4, 2, 0.01)),
+        (["model.type=ple"], ((128,), 0.2, 4, 0.005)),
+        (["model.type=drim", "model.towers=explicit"], ((256, 256, 256), 0.4, 1, 0.05)),
+    ],
+)
+def test_a_deep_model_s_defaults(overrides, expected):
+    tree = {"name": "n", "data": {"train": "rows", "label": "y"}}
+    config = parse_config(tree, overrides, "test")
+    model, rate = config.model, config.train.table_learning_rate
+    assert (model.hidden_layers, model.dropout, model.linear_gain, rate) == expected
+    assert parse_config(config.resolved(), [], "test").resolved() == config.resolved()
+
+
 def test_the_reference_lists_every_key():
     sections = {
         "": ["name", "version", "defaults"],

@@ -135,7 +135,7 @@ def test_replayed_steps_reach_mlflow_once_in_one_run(stored):
 def test_names_fit_mlflow_s_limits_and_stay_apart(stored):
     labels = ["paid $", "paid €", "x" * 300, "x" * 301]
     card = Scorecard(dict.fromkeys(["y", *labels], "regression"))
-    card.update(np.ones((2, 5)), np.arange(5.0) * np.ones((2, 1)), np.ones(2))
+    card.update(np.ones((2, 5)), np.arange(5.0) * np.ones((2, 1)), np.ones(2), np.zeros(2))
     stored.record.parent = "study", "model.hidden_layers=" + "[256]," * 60
     run = TrackedRun(stored)
     for name, value in card.metrics([0] * 5).items():

@@ -29,6 +29,17 @@ def test_when_training_stops(options, epochs, best):
     assert (schedule.standing.epochs_done, schedule.standing.best_epoch) == (epochs, best)
 
 
+@pytest.mark.parametrize(("parts", "validations"), [(3, 7), (1, 9)])
+def test_within_epochs_a_tiny_gain_is_kept_but_does_not_prolong_the_run(parts, validations):
+    # The fourth is a gain on the first, by small steps.
+    losses = [0.5, 0.4998, 0.4996, 0.4994, 0.6, 0.4993, 0.6, 0.6, 0.6]
+    schedule, bests = Schedule(TrainConfig(), 12, parts=parts), []
+    while not schedule.finished:
+        bests.append(schedule.record({"logloss": losses[len(bests)]}))
+    assert len(bests) == validations
+    assert bests[:7] == [True, True, True, True, False, True, False]
+
+
 def test_rates():
     assert run().rate_factor(60) == pytest.approx(0.3**4)
     assert run(schedule="constant").rate_factor(60) == 1

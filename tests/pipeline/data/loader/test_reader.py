@@ -1,5 +1,6 @@
 import tempfile
 import threading
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,11 +13,13 @@ from samples import write
 
 from crossfuse.pipeline.data.features.encoders import Encoders, HashEncoder, ScaledEncoder
 from crossfuse.pipeline.data.features.target import Target
+from crossfuse.pipeline.data.loader import cache
 from crossfuse.pipeline.data.loader.holdout import RowRange
 from crossfuse.pipeline.data.loader.reader import Reader
 from crossfuse.pipeline.data.loader.split import count_split
 from crossfuse.pipeline.data.sources import parquet_file
 from crossfuse.pipeline.data.sources.dataset import open_dataset
+from crossfuse.pipeline.errors import InputError
 
 ENCODERS = Encoders.of([ScaledEncoder("n", log=False, mean=0, std=1)])
 
@@ -143,3 +146,18 @@ def test_a_file_s_dictionaries_give_the_rows_of_its_text(tmp_path, dtype, page_b
     (batch,) = Reader(split, Encoders.of([encoder]), 3000, lanes=1).batches()
     assert batch.ids.tolist() == encoder.lookup(texts).tolist()
     assert batch.labels[:, 0].tolist() == [0, 1] * 1500
+
+
+@pytest.mark.parametrize(("room", "is_held"), [(12 * 300, True), (12 * 299, False)])
+def test_rows_that_fit_in_memory_are_read_once(tmp_path, monkeypatch, room, is_held):
+    monkeypatch.setattr(cache, "MEMORY_BYTES", room)
+    plain = Reader(numbered(tmp_path, [100, 200], 40), ENCODERS, 16, 3, 50, threads=3)
+
+    def epoch(reader, *place):
+        return [batch.weights.tolist() for batch in reader.batches(*place)]
+
+    expected, reader = epoch(plain, 2), replace(plain, is_reread=True)
+    assert [epoch(reader, 0, 7), epoch(reader, 1)] == [epoch(plain, 0, 7), epoch(plain, 1)]
+    (tmp_path / "001").unlink()
+    with nullcontext() if is_held else pytest.raises(InputError, match="can't be opened"):
+        assert epoch(reader, 2) == expected

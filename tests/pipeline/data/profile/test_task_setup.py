@@ -28,6 +28,14 @@ def test_the_time_the_group_and_the_history_are_found(tmp_path, names):
     assert sequence.has_sequences
 
 
+@pytest.mark.parametrize(("days", "half_life"), [(60, None), (200, 90), (2000, 490)])
+def test_a_long_log_s_old_rows_weigh_less(tmp_path, days, half_life):
+    table = requests(400)
+    seconds = np.linspace(0, days * 86_400, len(table)).astype("timedelta64[s]")
+    config = configured(tmp_path, with_column(table, "time", np.datetime64("2020") + seconds))
+    assert config.data.half_life_days == half_life
+
+
 def test_a_table_that_is_no_log_is_left_alone(tmp_path):
     random, table = np.random.default_rng(0), requests(400).drop_columns("request_id")
     table = table.take(random.permutation(len(table))).rename_columns({"time": "signed_up_at"})

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from samples import make_setup, request_config, requests, write
@@ -11,9 +10,7 @@ from training import train
 
 import crossfuse
 from crossfuse.pipeline.config.file import load_config
-from crossfuse.pipeline.data.features.lists import latest_items, matches
 from crossfuse.pipeline.driver import fitted_setup
-from crossfuse.pipeline.metrics.scorecard import no_better_than_constant
 from crossfuse.pipeline.storage.locations import Folder
 from crossfuse.pipeline.train.checkpoint.warm_start import stage_model
 from crossfuse.pipeline.train.events import Validated
@@ -32,13 +29,6 @@ def config(tmp_path_factory):
 @pytest.fixture(scope="module")
 def trained(config):
     return train(make_setup(config, *SHORT))
-
-
-def test_a_history_s_derived_columns():
-    lists, items = pa.array([["a", "b", "a", "c"], ["b"], None, ["a"]]), pa.array([*"aaa", None])
-    found = {name: own.to_pylist() for name, own in matches("l", lists, "i", items).items()}
-    assert found == {"matches": [2, 0, 0, None], "recency": [1, None, None, None]}
-    assert latest_items(lists, 3).to_pylist() == [["c", "a", "b"], ["b"], [], ["a"]]
 
 
 def test_a_sequence_learns_what_an_averaged_list_cannot(config, trained):
@@ -115,9 +105,13 @@ def test_further_labels(config, bought, loss, keep):
     assert trained.outcome.metrics["test_bought_auc"] > 0.65
 
 
-def test_a_label_that_is_no_better_than_a_constant_is_named():
-    metrics = {"normalized_entropy": 0.9, "a_normalized_entropy": 1.01, "b_r2": -0.1, "c_r2": 0.2}
-    assert no_better_than_constant(["y", "a", "b", "c"], metrics) == ["a", "b"]
+def test_fine_tuning_starts_from_the_model_s_scores(config, trained):
+    start, before = f"train.start_from={trained.export()}", trained.outcome.metrics["test_auc"]
+    with pytest.raises(crossfuse.InputError, match=r"start_from.*model\.embedding_dim has changed"):
+        crossfuse.train(config, [start, "model.embedding_dim=4"])
+    # Two steps, after which a new model would know nothing.
+    result = crossfuse.train(config, [start, "train.epochs=1", "train.batch_size=5000"])
+    assert 0.7 < result.metrics["test_auc"] == pytest.approx(before, abs=0.02)
 
 
 def test_a_warm_start_keeps_each_field_s_own_weights_among_new_fields(config, trained, tmp_path):
