@@ -17,7 +17,7 @@ FIRST_NUMBER_ENCODING = "bins"
 # For the catalog's models that take these keys' defaults from `DeepOptions`.
 LATEST_DEEP = {"hidden_layers": (256, 128, 64), "dropout": 0.2, "linear_gain": 4}
 # Keys that the first release lacked, with the value that leaves them without effect.
-_ADDED = FIRST_TRAIN | {"loss_weight": 1.0, "transformer": False, "linear_gain": 1}
+ADDED_KEYS = FIRST_TRAIN | {"loss_weight": 1.0, "transformer": False, "linear_gain": 1}
 _ADDED_AS_NULL = (
     *("table_l2_rows", "start_from", "group", "loss", "given", "target", "pretrained"),
     *("train_days", "valid_days", "test_days", "half_life_days"),
@@ -73,7 +73,7 @@ def without_added_keys(keys: Any) -> Any:
         return [*map(without_added_keys, keys)]
     if not isinstance(keys, dict):
         return keys
-    unused = _ADDED | dict.fromkeys(_ADDED_AS_NULL) | {"loss": "squared"}
+    unused = ADDED_KEYS | dict.fromkeys(_ADDED_AS_NULL) | {"loss": "squared"}
 
     def is_used(name: str, value: Any) -> bool:
         return name not in unused or value not in (None, unused[name])

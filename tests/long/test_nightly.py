@@ -162,8 +162,10 @@ def test_shuffled_labels_and_a_fault_outside_the_sample_are_bad_data(team, monke
 
 
 def test_full_retrains_slide_their_window_and_replace_a_rewritten_day(team):
-    team.write(2)
-    team.promotes(3)
+    team.write(2), team.write(3)
+    # Between two sound retrains, noise would decide.
+    weak = "train.table_learning_rate=0.0001"
+    assert team.night(3, weak).status == "promoted"
     assert learnt_days(team.name) == [[1, 2, 3]]
     team.write(2), team.write(4)
     assert team.night(3).status == "up_to_date"
@@ -175,8 +177,8 @@ def test_full_retrains_slide_their_window_and_replace_a_rewritten_day(team):
     assert learnt_days(team.name) == [[2, 3, 4]]
 
     team.write(5)
-    # One day can't beat three, and the night then falls back on a warm start.
-    due = ["nightly.window_days=1", "nightly.full_every_days=1"]
+    # The retrain is rejected, and the night then falls back on a warm start.
+    due = ["nightly.window_days=1", "nightly.full_every_days=1", weak]
     full, warm = team.night(5, *due).nights
     assert (full.start, full.status, warm.start) == ("full", "rejected", "warm")
 

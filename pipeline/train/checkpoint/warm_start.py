@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from crossfuse.models.field_axes import empty_network
 from crossfuse.models.options import effective_keys
+from crossfuse.pipeline.config.defaults import ADDED_KEYS
 from crossfuse.pipeline.config.schema import Config
 from crossfuse.pipeline.data.features.growth import has_same_fields
 from crossfuse.pipeline.data.features.target import Target
@@ -54,6 +55,8 @@ class WarmStart:
 def obstacle_to_warm_start(earlier: Predictor, config: Config, target: Target) -> str | None:
     """Says why a run with this config can't start from that model, if it can't."""
     before, now = map(effective_keys, (earlier.spec.options, config.model))
+    # A user's own model carries the options of its release, which may lack newer keys.
+    before = ADDED_KEYS | before
     changed = [key for key in now if before.get(key) != now[key] and key != "dropout"]
     if changed:
         return f"model.{changed[0]} has changed"
