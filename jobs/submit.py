@@ -102,7 +102,10 @@ def _with_config_in(folder: Path, arguments: list[str]) -> tuple[list[str], list
     settings = load_config(config, overrides, drops_foreign_keys=command == "compare")
     # What the user left out must stay so: its default follows the model, the workers or a champion.
     as_written, tree = overridden_tree(config, overrides), settings.resolved()
-    tree |= {section: as_written.get(section) for section in ("model", "train")}
+    tree |= {key: as_written.get(key) for key in ("defaults", "features", "model", "train")}
+    for column, feature in (settings.features or {}).items():
+        if feature.pretrained:
+            tree["features"][column] = tree["features"][column] | {"pretrained": feature.pretrained}
     for key in {"lanes", "shuffle_rows"} - settings.data.model_fields_set:
         del tree["data"][key]
     (folder / "config.yaml").write_text(yaml.safe_dump(tree, sort_keys=False))

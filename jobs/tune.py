@@ -76,7 +76,7 @@ def tune(
             raise InputError(f"{path} exists, and is not as `tune` wrote it. Choose another -o.")
     settings = _settings(config, overrides, base, sweep, trials)
     with atomic_output(path) as scratch:
-        # The test rows are never read.
+        # The test rows decide nothing, so a data set of them is not read.
         study = Study("tune", load_config(config, [*overrides, "data.test=null"]), restart)
         planned = [
             study.trial(

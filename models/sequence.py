@@ -19,9 +19,10 @@ class TextTowers(nn.Module):
         self, shape: RowShape, options: SequenceOptions, reader: Callable[[], nn.Module], width: int
     ) -> None:
         super().__init__()
-        self.readers = nn.ModuleList(reader() for _ in range(shape.sequences))
+        texts = shape.sequences - len(shape.histories)
+        self.readers = nn.ModuleList(reader() for _ in range(texts))
         self.dropout = Dropout(options.dropout)
-        self.output = output_unit(shape.sequences * width + stacked_width(shape))
+        self.output = output_unit(texts * width + stacked_width(shape))
 
     def forward(
         self, embeddings: Tensor, numbers: Tensor, tokens: Tensor, counts: Tensor

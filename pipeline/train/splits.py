@@ -65,7 +65,9 @@ def recency_of(dataset: Dataset, data: DataConfig, end: float = np.inf) -> Recen
     """`end` is the day at which the training rows end, if that is known."""
     if data.time is None or data.half_life_days is None:
         return None
-    end = last_day(dataset, data.time) + 1 if end == np.inf else end
+    # Counted from the very latest row, one wrong date would take all the others' weight.
+    days = sample_times(dataset, data.time, in_days=True).clip(min=0)
+    end = min(end, np.floor(np.quantile(days, 0.99)) + 1)
     return Recency(data.time, end, data.half_life_days)
 
 

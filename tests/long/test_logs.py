@@ -37,6 +37,13 @@ def test_a_sequence_learns_what_an_averaged_list_cannot(config, trained):
     assert trained.outcome.metrics["test_auc"] > rival + 0.03
 
 
+@pytest.mark.parametrize("model", ["textcnn", "lstm"])
+def test_a_text_model_takes_a_history_too(config, model):
+    options = [f"model={{type: {model}, embedding_dim: 6}}", "features.user=text", *SHORT]
+    trained = train(make_setup(config, *options, "train.epochs=1"))
+    assert trained.stored_scores() == pytest.approx(trained.scores, abs=1e-5)
+
+
 def test_evaluate_gives_the_trainer_s_group_metrics(config, trained):
     found = crossfuse.evaluate(trained.export(), config.parent / "test").metrics
     for name in ("group_auc", "ndcg"):

@@ -107,6 +107,12 @@ class Target:
                     f"the label {each.label!r} is positive in a row where {each.given!r} is not. "
                     "Correct those rows, or remove its `given`."
                 )
+            # Leaving such rows out, and keeping all the others, would lower every score.
+            if np.isnan(labels[labels[:, given] == 1, place]).any():
+                raise InputError(
+                    f"the label {each.label!r} is null in a row where {each.given!r} is positive. "
+                    "Label those rows, or remove its `given`."
+                )
             labels[is_impossible, place] = 0
         return labels
 

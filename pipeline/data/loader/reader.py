@@ -218,7 +218,8 @@ class Reader:
     @cached_property
     def _memory(self) -> MemoryCache | None:
         is_wanted = self.is_reread and not self.cache
-        return MemoryCache(self.split.rows // self.workers) if is_wanted else None
+        own_lanes = -(-self.lanes // self.workers)
+        return MemoryCache(self.split.rows * own_lanes // self.lanes) if is_wanted else None
 
     @cached_property
     def _cache(self) -> RowCache | None:

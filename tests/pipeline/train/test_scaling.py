@@ -1,5 +1,7 @@
 """Defaults that grow with the data and the workers."""
 
+from contextlib import chdir
+
 import pytest
 from samples import click_config
 
@@ -71,3 +73,12 @@ def test_a_submitted_config_leaves_open_what_the_user_left_out(config, tmp_path)
     }
     assert (shipped.train.warmup_steps, shipped.data.lanes) == (7, 3)
     assert shipped.model.has_default_norm
+
+
+@pytest.mark.parametrize("defaults", [1, 2])
+def test_a_submitted_config_can_take_a_champion_s_defaults(config, tmp_path, defaults):
+    overrides = ["features.site.pretrained=vectors.parquet", "features.age=null"]
+    _with_config_in(tmp_path, ["nightly", str(config), *overrides])
+    expected = load_config(config, overrides, defaults=defaults).resolved()
+    with chdir(tmp_path):
+        assert load_config("config.yaml", defaults=defaults).resolved() == expected

@@ -54,6 +54,25 @@ def test_days_count_back_from_the_newest_row(tmp_path, form):
     assert set(splits["valid"]["weight"]) == {1}
 
 
+def test_one_wrong_date_leaves_the_other_rows_their_weights(tmp_path):
+    table = requests(240)
+    times, valid = table["time"].to_numpy().copy(), write(tmp_path / "valid", table)
+    overrides = "data.time=time", "data.half_life_days=2", f"data.valid={valid}"
+    clean = rows_of(tmp_path, table, *overrides)["train"]["weight"]
+    times[0] = np.datetime64("2099")
+    weights = rows_of(tmp_path, with_column(table, "time", times), *overrides)["train"]["weight"]
+    assert weights.tolist() == [1, *clean[1:]]
+
+
+def test_a_label_that_is_given_another_must_be_known_where_that_is_positive(tmp_path):
+    table = requests(100)
+    unknown = with_column(table, "bought", table["bought"].take([*range(len(table))][::-1]))
+    unknown = unknown.filter(unknown["click"])
+    with pytest.raises(InputError, match="'bought' is null in a row where 'click' is positive"):
+        labels = "data.other_labels=[{label: bought, given: click}]"
+        rows_of(tmp_path, pa.concat_tables([table, unknown]), labels)
+
+
 @pytest.mark.parametrize(
     ("overrides", "said"),
     [
