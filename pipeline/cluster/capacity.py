@@ -11,7 +11,7 @@ import ray
 from ray.util import placement_group, remove_placement_group
 
 from crossfuse.pipeline.cluster.ray_private import free_resources
-from crossfuse.pipeline.config.schema import ClusterConfig
+from crossfuse.pipeline.config.training import ClusterConfig
 from crossfuse.pipeline.errors import RunError
 
 QUIET_SECONDS = 5.0

@@ -13,8 +13,9 @@ from pydantic_core import ErrorDetails
 from crossfuse.models.catalog import CATALOG
 from crossfuse.models.dcn import DCNOptions
 from crossfuse.pipeline.config.model import model_options_class
-from crossfuse.pipeline.config.schema import Config, OtherLabel
+from crossfuse.pipeline.config.schema import Config
 from crossfuse.pipeline.config.section import Section
+from crossfuse.pipeline.config.training import OtherLabel
 from crossfuse.pipeline.config.yaml_loader import TextLoader, yaml_problem
 from crossfuse.pipeline.data.features.kinds import FeatureConfig
 from crossfuse.pipeline.errors import InputError, did_you_mean

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from datetime import date
 
-from crossfuse.pipeline.config.schema import Config, DataConfig, OtherLabel
+from crossfuse.pipeline.config.schema import Config
+from crossfuse.pipeline.config.training import DataConfig, OtherLabel
 from crossfuse.pipeline.data.features.target import Target
 from crossfuse.pipeline.data.sources.dataset import open_dataset
 from crossfuse.pipeline.errors import InputError, did_you_mean

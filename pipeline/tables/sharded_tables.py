@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torchrec.distributed import DistributedModelParallel
 
-from crossfuse.pipeline.config.schema import TrainConfig
+from crossfuse.pipeline.config.training import TrainConfig
 from crossfuse.pipeline.errors import InputError, NoRoomError
 from crossfuse.pipeline.serve.blocks import WEIGHTS, Block
 from crossfuse.pipeline.system.hardware import Hardware, gathered

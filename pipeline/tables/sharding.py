@@ -20,7 +20,7 @@ from torchrec.distributed.planner.storage_reservations import FixedPercentageSto
 from torchrec.distributed.planner.types import ParameterConstraints, PlannerError
 from torchrec.distributed.types import CacheParams, ShardingPlan
 
-from crossfuse.pipeline.config.schema import TrainConfig
+from crossfuse.pipeline.config.training import TrainConfig
 from crossfuse.pipeline.errors import InputError, NoRoomError
 from crossfuse.pipeline.system.hardware import Hardware
 from crossfuse.pipeline.tables.description import Placement, Table, floats_per_weight

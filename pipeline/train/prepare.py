@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from crossfuse.pipeline.config.defaults import with_first_encoding
-from crossfuse.pipeline.config.schema import Config, DataConfig
+from crossfuse.pipeline.config.schema import Config
+from crossfuse.pipeline.config.training import DataConfig
 from crossfuse.pipeline.data.features.encoders import Encoders
 from crossfuse.pipeline.data.features.fitting import fit_encoders
 from crossfuse.pipeline.data.features.growth import grow_encoders

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from crossfuse.pipeline.config.schema import TrainConfig
+from crossfuse.pipeline.config.training import TrainConfig
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.metrics.catalog import as_loss
 from crossfuse.pipeline.train.events import Metrics

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from crossfuse.pipeline.config.schema import Config, DataConfig
+from crossfuse.pipeline.config.schema import Config
+from crossfuse.pipeline.config.training import DataConfig
 from crossfuse.pipeline.data.features.target import Target
 from crossfuse.pipeline.data.loader.holdout import RowRange, last_day, sample_times, start_of_latest
 from crossfuse.pipeline.data.loader.split import Recency, Split, count_split

@@ -21,7 +21,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
-from crossfuse.pipeline.config.schema import CheckpointConfig
+from crossfuse.pipeline.config.training import CheckpointConfig
 from crossfuse.pipeline.tracking.store import connect
 
 WORKERS, TABLES = 4, 4

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from crossfuse.pipeline.data.features.ids import canonical_ids, distinct_ids
+from crossfuse.pipeline.data.features.ids import distinct_ids, row_keys
 from crossfuse.pipeline.data.features.numbers import as_floats
 from crossfuse.pipeline.data.sources.sizes import check_sizes
 from crossfuse.pipeline.errors import InputError
@@ -31,18 +31,14 @@ def latest_items(lists: pa.Array, most: int) -> pa.Array:
 def matches(column: str, lists: pa.Array, target: str, ids: pa.Array) -> dict[str, pa.Array]:
     """How often each row's id is in its list, and how many items come after its last place."""
     items, lengths = list_items(lists)
-    ids = canonical_ids(target, ids)
-    is_null, ends = ids.is_null().to_numpy(zero_copy_only=False), lengths.cumsum()
-    distinct, places = distinct_ids(column, items)
-    # Comparing places among the distinct items moves half the bytes that comparing keys would.
-    own = pc.index_in(ids, distinct, skip_nulls=True).fill_null(-1)
-    found = np.flatnonzero(places == np.repeat(own.to_numpy(), lengths))
+    wanted, ends = row_keys(target, ids), lengths.cumsum()
+    found = np.flatnonzero(row_keys(column, items) == np.repeat(wanted, lengths))
     rows = ends.searchsorted(found, "right")
     last = np.full(len(ends), -1)
     np.maximum.at(last, rows, found)
     return {
-        "matches": pa.array(np.bincount(rows, minlength=len(ends)), mask=is_null),
-        "recency": pa.array(ends - 1 - last, mask=last < 0),
+        "matches": pa.array(np.bincount(rows, minlength=len(ends)), mask=wanted == 0),
+        "recency": pa.array(ends - 1 - last, mask=(last < 0) | (wanted == 0)),
     }
 
 

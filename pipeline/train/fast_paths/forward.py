@@ -12,7 +12,7 @@ from crossfuse.models.cin import CIN
 from crossfuse.models.inputs import Inputs
 from crossfuse.models.kernels import fused
 from crossfuse.models.network import Network
-from crossfuse.pipeline.config.schema import SpeedConfig
+from crossfuse.pipeline.config.training import SpeedConfig
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.tables.collectives import Collectives
 from crossfuse.pipeline.train.fast_paths.paths import (

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from process_group import on_ranks
 
-from crossfuse.pipeline.config.schema import TrainConfig
+from crossfuse.pipeline.config.training import TrainConfig
 from crossfuse.pipeline.data.loader.batch import Batch
 from crossfuse.pipeline.system.hardware import group_hardware
 from crossfuse.pipeline.tables.collectives import Collectives

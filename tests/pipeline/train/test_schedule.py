@@ -1,6 +1,6 @@
 import pytest
 
-from crossfuse.pipeline.config.schema import TrainConfig
+from crossfuse.pipeline.config.training import TrainConfig
 from crossfuse.pipeline.train.schedule import Schedule, parts_per_epoch
 
 LOSSES = [0.5, 0.6, 0.4, 0.4, 0.7, 0.8, 0.9, 0.1]

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 from samples import write
 
-from crossfuse.pipeline.config.schema import DataConfig
+from crossfuse.pipeline.config.training import DataConfig
 from crossfuse.pipeline.data.features.roles import check_columns
 from crossfuse.pipeline.data.features.target import Target, find_target
 from crossfuse.pipeline.data.loader.split import count_split
