@@ -97,7 +97,7 @@ def compare(
         run_trials(study, networks, parallel)
         beside = next((t for g in groups if g.name != TREES for t in g.finished), None)
         for trial in trials:
-            if trial.data.config.model.type == TREES and trial.result is None:
+            if trial.data.config.model.type == TREES:
                 run_trees(study, trial, beside)
         failures = {t.title: str(t.result.reason) for t in trials if t.result and t.result.reason}
         if not (groups := [group for group in groups if group.finished]):

@@ -170,6 +170,7 @@ def _task_lines(time: Found | None, group: Found | None, half_life: int | None) 
             f"  time: {_scalar(time.column)}  # {time.reason}",
             "  # test_days: 7  # the last days test,",
             "  # valid_days: 7  # and those before them validate",
+            "  learn_valid: true  # they are the most like new rows, so they train in the end",
             f"  half_life_days: {half_life}  # habits change over months, so older rows weigh less"
             if half_life
             else "  # half_life_days: 90  # older rows weigh less",

@@ -14,6 +14,10 @@ class DLRMOptions(DeepOptions):
     type: str = "dlrm"
     bottom_layers: tuple[int, ...] = (64,)
 
+    @property
+    def has_own_bottom(self) -> bool:
+        return self.bottom_layers != DLRMOptions.bottom_layers
+
     def build(self, shape: RowShape) -> nn.Module:
         return DLRM(shape, self)
 

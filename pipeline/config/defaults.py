@@ -4,6 +4,7 @@ Stored runs and models that lack that key mean 1.
 """
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any
 
@@ -18,6 +19,7 @@ FIRST_NUMBER_ENCODING = "bins"
 LATEST_DEEP = {"hidden_layers": (256, 128, 64), "dropout": 0.2, "linear_gain": 4}
 # Keys that the first release lacked, with the value that leaves them without effect.
 ADDED_KEYS = FIRST_TRAIN | {"loss_weight": 1.0, "transformer": False, "linear_gain": 1}
+ADDED_KEYS |= {"learn_valid": False}
 _ADDED_AS_NULL = (
     *("table_l2_rows", "start_from", "group", "loss", "given", "target", "pretrained"),
     *("train_days", "valid_days", "test_days", "half_life_days"),
@@ -53,7 +55,10 @@ def with_model_defaults(
     elif model.type in CATALOG:
         inherited = {field.name for field in set(fields(model)) & set(fields(DeepOptions))}
         changes = {key: LATEST_DEEP[key] for key in LATEST_DEEP.keys() & inherited - {*given}}
-    return replace(model, **{k: v for k, v in changes.items() if k not in model.idle_keys()})
+    # A given key may suit only the earlier layers, as 128 heads do.
+    with suppress(ValueError):
+        return replace(model, **{k: v for k, v in changes.items() if k not in model.idle_keys()})
+    return model
 
 
 def with_first_encoding(feature: Any) -> Any:

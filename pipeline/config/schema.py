@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import pydantic
 
+from crossfuse.models.dlrm import DLRMOptions
 from crossfuse.models.options import ModelOptions, SequenceOptions, effective_keys
 from crossfuse.pipeline.config.defaults import (
     LATEST,
@@ -68,6 +69,9 @@ class Config(Section):
             keys = [key for key in ("table_l2", "table_l2_rows") if key in changed]
             ignored += [f"train.{key}" for key in keys]
             ignored += [f"features.{c}.transformer" for c in features if features[c].transformer]
+        is_scaled = any(f.encoding in ("log", "standard") for f in features.values())
+        if isinstance(self.model, DLRMOptions) and self.model.has_own_bottom and not is_scaled:
+            log.warning("model.bottom_layers has no effect without a log or standard number.")
         if self.data.time and self.data.valid and not self.data.counts_days:
             log.warning("data.time has no effect with data.valid.")
         for key in ignored:

@@ -60,6 +60,7 @@ class DataConfig(Section):
     test_days: pydantic.PositiveInt | None = None
     half_life_days: pydantic.PositiveFloat | None = None
     valid_share: float = pydantic.Field(0.1, gt=0, lt=1)
+    learn_valid: bool = False
     keep_negatives: float = pydantic.Field(1.0, gt=0, le=1)
     fit_rows: pydantic.PositiveInt = 20_000_000
     shuffle_rows: pydantic.NonNegativeInt = 524_288

@@ -18,7 +18,7 @@ from crossfuse.pipeline.nightly.lineage import Champion, Lineage
 from crossfuse.pipeline.storage.checksummed import digest
 from crossfuse.pipeline.train.checkpoint.files import Checkpoint
 from crossfuse.pipeline.train.checkpoint.warm_start import WarmStart
-from crossfuse.pipeline.train.prepare import CheckedData
+from crossfuse.pipeline.train.prepare import CheckedData, with_usual_losses
 from crossfuse.pipeline.train.run_record import StoredRun, shaping_keys
 from crossfuse.pipeline.train.splits import check_splits, recency_of
 
@@ -103,6 +103,8 @@ class Candidate:
         if old := self._leftover:
             ranges[old.day] = old.ranges(self.statuses.open(old.day)).untrained
         train, newest = self._choose(ranges), self._choose({self.gate_day: rows.valid})
+        if self.full:
+            target = with_usual_losses(target, self.config, train[0])
         recency = recency_of(newest[0], data)
         splits = {
             "train": count_split(train[0], target, train[1], data.keep_negatives, recency),

@@ -67,6 +67,11 @@ class TrainingDisplay:
             case events.Traced():
                 log.info("Traced five steps. Open the run's trace.json.gz in Perfetto.")
             case events.Outcome():
+                if rows := self._setup.last_pass:
+                    log.info(
+                        f"The best model then learnt the {rows.rows:,} validation rows "
+                        "(data.learn_valid). Its validation metrics are from before that."
+                    )
                 show_time(event)
                 warn_of_unlearnt_labels(self._setup, event)
 
@@ -91,23 +96,24 @@ class TrainingDisplay:
             )
 
     def _show_progress(self, event: events.Progress) -> None:
-        epoch, done = divmod(event.step - 1, self._steps)
+        is_last_pass = event.stopped_at is not None
+        steps = self._setup.last_pass_steps if is_last_pass else self._steps
+        epoch, done = divmod(event.step - (event.stopped_at or 0) - 1, steps)
         done += 1
         self._speeds.append(event.rows_per_second)
         speed = sorted(self._speeds)[len(self._speeds) // 2]
         # With early stopping, only the epoch's end is known.
-        epochs = self._setup.config.train.epochs
-        steps_left = epochs * self._steps - event.step if epochs else self._steps - done
+        epochs = None if is_last_pass else self._setup.config.train.epochs
+        steps_left = epochs * steps - event.step if epochs else steps - done
         left = timedelta(seconds=round(steps_left * self._setup.batch_size / speed))
         title = f"epoch {epoch + 1}" + (f"/{epochs}" if epochs else "")
+        title = "last pass" if is_last_pass else title
         status = f"{speed:,.0f} rows/s, loss {event.loss:.4f}, {left} left"
-        status += "" if epochs else " in epoch"
-        self._bar.update(
-            self._task, description=title, total=self._steps, completed=done, status=status
-        )
+        status += "" if epochs or is_last_pass else " in epoch"
+        self._bar.update(self._task, description=title, total=steps, completed=done, status=status)
         if self._bar.disable and time.monotonic() - self._last_line >= LINE_SECONDS:
             self._last_line = time.monotonic()
-            log.info(f"{title}, step {done:,}/{self._steps:,}: {status}")
+            log.info(f"{title}, step {done:,}/{steps:,}: {status}")
 
 
 def show_time(outcome: events.Outcome) -> None:

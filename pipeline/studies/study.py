@@ -153,7 +153,9 @@ class Study:
         if config.train.monitor:
             check_splits(data.splits, config)
         config.input_fields()
-        return replace(data, config=config)
+        # Without test rows, the runs are compared on the validation rows, which none may learn.
+        last_pass = data.last_pass if "test" in data.splits else None
+        return replace(data, config=config, last_pass=last_pass)
 
 
 def _result(folder: Folder) -> TrialResult | None:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -29,11 +30,14 @@ from crossfuse.pipeline.train.training_setup import SAMPLE_FILE
 
 TREES = "trees"
 MOST_ROWS, MOST_STOPPING_ROWS, BATCH_ROWS = 1_000_000, 200_000, 4096
+# Counting takes about 40 bytes for each, so long lists shorten the sample.
+MOST_IDS = 50_000_000
 FOLDS, PRIOR_ROWS = 5, 20
 # With no more ids than this, LightGBM splits on a field's ids themselves.
 FEW_IDS = 64
 SETTINGS = {"learning_rate": 0.05, "feature_fraction": 0.7, "deterministic": True, "verbose": -1}
 SETTINGS |= {"force_col_wise": True}
+OBJECTIVES = {"squared": "l2", "log": "l2", "tweedie": "tweedie"}
 MOST_TREES, PATIENCE = 2000, 50
 
 log = logging.getLogger(__name__)
@@ -56,46 +60,49 @@ def as_trees(config: Config) -> Config:
 
 
 def run_trees(study: Study, trial: Trial, beside: Trial | None) -> None:
-    """Fits the first label on the driver. Its held-out sample lines up with that of `beside`."""
-    import lightgbm
+    """Fits the first label on the driver, unless an earlier call did.
 
-    other = safetensors.numpy.load(beside.folder.read(SAMPLE_FILE)) if beside else {}
-    (workers,) = other.get("workers", np.ones(1, int)).tolist()
+    Its held-out sample must line up with that of `beside`, which depends on the workers.
+    """
+    from lightgbm.basic import LightGBMError
+
+    workers = _workers_of(beside) if beside else 1
+    if trial.result and (beside is None or _workers_of(trial) == workers):
+        return
+    try:
+        _fit(study, trial, workers)
+    except (LightGBMError, MemoryError) as error:
+        trial.result = TrialResult("failed", "", f"LightGBM failed: {error}")
+
+
+def _workers_of(trial: Trial) -> int:
+    sample = safetensors.numpy.load(trial.folder.read(SAMPLE_FILE))
+    return int(sample.get("workers", [1])[0])
+
+
+def _fit(study: Study, trial: Trial, workers: int) -> None:
     splits, seed = trial.data.splits, trial.data.config.train.seed
-    encoders = study.encoders(trial.data)
-    target, began = splits["train"].target, time.perf_counter()
+    encoders, began = study.encoders(trial.data), time.perf_counter()
     train = _sample(splits["train"], encoders, MOST_ROWS, seed)
     valid = _sample(splits["valid"], encoders, MOST_STOPPING_ROWS, seed)
-    columns = _Columns(encoders, train)
-    # Dropping negatives raised the odds of the training rows by this much.
-    shift = -np.log(splits["train"].keep_negatives)
-    sets = [
-        lightgbm.Dataset(
-            np.concatenate([columns.of(batch, is_training) for batch in batches]),
-            np.concatenate([batch.labels[:, 0] for batch in batches]),
-            weight=_relative(np.concatenate([batch.weights for batch in batches])),
-            init_score=np.full(sum(b.rows for b in batches), is_training * shift)
-            if shift
-            else None,
-            categorical_feature=columns.categorical,
-        )
-        for batches, is_training in ((train, True), (valid, False))
-    ]
-    settings = SETTINGS | {"objective": "l2" if target.is_regression else "binary", "seed": seed}
-    stopping = lightgbm.early_stopping(PATIENCE, verbose=False)
-    booster = lightgbm.train(settings, sets[0], MOST_TREES, sets[1:], callbacks=[stopping])
-    speed = sets[0].num_data() / (time.perf_counter() - began)
+    booster, columns = _boosted(splits["train"], encoders, seed, train, valid)
+    speed = sum(batch.rows for batch in train) / (time.perf_counter() - began)
 
     metrics: Metrics = {}
     thresholds: list[float] = []
     for name in (name for name in ("valid", "test") if name in splits):
+        if name == "test" and trial.data.last_pass:
+            # The networks have learnt the validation rows too.
+            train += _sample(trial.data.last_pass, encoders, MOST_STOPPING_ROWS, seed)
+            trees = booster.best_iteration
+            booster, columns = _boosted(splits["train"], encoders, seed, train, [], trees)
         readers = [
             evaluation_reader(splits[name], encoders, rank, workers) for rank in range(workers)
         ]
         card, sample = _scored(booster, columns, readers)
         thresholds = thresholds or card.best_thresholds()
         metrics |= {f"{name}_{k}": v for k, v in card.metrics(thresholds).items()}
-    sample["threshold"] = np.array(thresholds)
+    sample |= {"threshold": np.array(thresholds), "workers": np.array([workers])}
     trial.folder.write(SAMPLE_FILE, safetensors.numpy.save(sample))
     leaves = sum(tree["num_leaves"] for tree in booster.dump_model()["tree_info"])
     trial.result = TrialResult(
@@ -104,6 +111,40 @@ def run_trees(study: Study, trial: Trial, beside: Trial | None) -> None:
     write_checksummed(trial.folder, ENDING_FILE, trial.result)
     monitor = f"valid_{trial.data.monitor}"
     log.info(f"{trial.title}: finished, {monitor} {metrics[monitor] or 0:.4f}")
+
+
+def _boosted(
+    split: Split,
+    encoders: Encoders,
+    seed: int,
+    train: list[Batch],
+    valid: list[Batch],
+    most_trees: int = MOST_TREES,
+) -> tuple[Any, "_Columns"]:
+    """The trees and their inputs. Any `valid` rows stop them early."""
+    import lightgbm
+
+    target, columns = split.target, _Columns(encoders, train)
+    # Dropping negatives raised the odds of the training rows by this much.
+    shift = -np.log(split.keep_negatives)
+    scaled = np.log1p if target.loss == "log" else np.asarray
+    sets = [
+        lightgbm.Dataset(
+            np.concatenate([columns.of(batch, is_training) for batch in batches]),
+            scaled(np.concatenate([batch.labels[:, 0] for batch in batches])),
+            weight=_relative(np.concatenate([batch.weights for batch in batches])),
+            init_score=np.full(sum(b.rows for b in batches), is_training * shift)
+            if shift
+            else None,
+            categorical_feature=columns.categorical,
+        )
+        for batches, is_training in ((train, True), (valid, False))
+        if batches
+    ]
+    objective = OBJECTIVES[target.loss] if target.is_regression else "binary"
+    settings = SETTINGS | {"objective": objective, "seed": seed}
+    stopping: Any = [lightgbm.early_stopping(PATIENCE, verbose=False)] if valid else []
+    return lightgbm.train(settings, sets[0], most_trees, sets[1:], callbacks=stopping), columns
 
 
 class _Columns:
@@ -166,7 +207,12 @@ def _sample(split: Split, encoders: Encoders, most: int, seed: int) -> list[Batc
         split, encoders, BATCH_ROWS, lanes=16, shuffle_rows=MOST_STOPPING_ROWS, seed=seed
     )
     batches = replace(reader, has_groups=split.target.group is not None).batches()
-    return [batch for batch, _ in zip(batches, range(-(-most // BATCH_ROWS)), strict=False)]
+    sample, ids = [], 0
+    for batch in islice(batches, -(-most // BATCH_ROWS)):
+        sample.append(batch)
+        if (ids := ids + len(batch.ids)) > MOST_IDS:
+            break
+    return sample
 
 
 def _folds(batch: Batch) -> np.ndarray:
@@ -184,11 +230,13 @@ def _relative(weights: np.ndarray) -> np.ndarray:
 def _scored(
     booster: Any, columns: _Columns, readers: list[Reader]
 ) -> tuple[Scorecard, dict[str, np.ndarray]]:
-    first = readers[0]
+    first, target = readers[0], readers[0].split.target
     grouped = GroupMetrics(first.split.rows) if first.has_groups else None
-    card, pieces = Scorecard({first.split.target.label: first.split.target.task}, grouped), []
+    card, pieces = Scorecard({target.label: target.task}, grouped), []
     for batch in _batches(readers):
-        outputs = booster.predict(columns.of(batch), raw_score=True).astype(np.float32)[:, None]
+        outputs = booster.predict(columns.of(batch), raw_score=not target.is_regression)
+        outputs = np.expm1(outputs).clip(min=0) if target.loss == "log" else outputs
+        outputs = outputs.astype(np.float32)[:, None]
         labels, weights = batch.labels.numpy(), batch.weights.numpy()
         card.update(outputs, labels, weights, batch.groups)
         pieces.append(sampled(first, outputs, labels, weights, batch.groups))

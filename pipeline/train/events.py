@@ -19,12 +19,16 @@ TIME_USES = {
 
 @dataclass(frozen=True)
 class Progress:
-    """The loss and speed since the last report. `step` counts from the start of the run."""
+    """The loss and speed since the last report. `step` counts from the start of the run.
+
+    In a last pass over the validation rows, `stopped_at` is the step after which that began.
+    """
 
     step: int
     loss: float
     rows_per_second: float
     learning_rate: float
+    stopped_at: int | None = None
 
 
 @dataclass(frozen=True)
@@ -112,7 +116,7 @@ class Traced:
 
 @dataclass(frozen=True)
 class Outcome:
-    """Training has ended. The evaluations are of the best epoch, which `checkpoint` holds."""
+    """Training has ended. `checkpoint` holds the best epoch, after any last pass."""
 
     epochs: int
     best_epoch: int

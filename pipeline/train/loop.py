@@ -54,11 +54,9 @@ def run_training(
     with Checkpointer(setup, learner, report) as checkpointer:
         state = checkpointer.resume()
         config, steps = setup.config.train, reader.order.steps
-        parts, pretraining = (
-            parts_per_epoch(config, setup.train.rows, steps),
-            setup.pretraining_steps,
-        )
-        schedule = Schedule(config, steps, state.standing, setup.monitor, pretraining, parts)
+        parts = parts_per_epoch(config, setup.train.rows, steps)
+        lengths = setup.pretraining_steps, parts, setup.last_pass_steps
+        schedule = Schedule(config, steps, state.standing, setup.monitor, *lengths)
         report(_started(learner, choice.verdicts, schedule, state))
         for notice in [*learner.notices, *choice.warnings()]:
             report(events.Incident(notice))
@@ -67,7 +65,7 @@ def run_training(
         coming = _batches_from(reader, state.step)
         while not schedule.finished:
             epoch, part = state.standing.epochs_done + 1, state.standing.parts_done + 1
-            count = schedule.next_validation - state.step
+            count = schedule.next_stop - state.step
             batches = learner.input_pipeline(ACTIVITY.reading(islice(coming, count)))
             if is_traced:
                 batches, is_traced = traced(batches, count, report), False
@@ -86,6 +84,9 @@ def run_training(
             if is_best or checkpointer.is_due(state.step):
                 checkpointer.save(state, is_best)
         coming.close()
+        if setup.last_pass is not None:
+            last = replace(reader, split=setup.last_pass, is_reread=False)
+            _last_pass(learner, last, schedule, state, checkpointer, report)
         checkpointer.restore_best(state)
 
     assert state.best_valid is not None and state.best_checkpoint is not None
@@ -97,7 +98,7 @@ def run_training(
     if setup.keeps_sample:
         save_sample(setup, learner, evaluation_reader(setup.test or setup.valid, spec.encoders))
     outcome = events.Outcome(
-        -(-state.step // steps),
+        -(-(state.standing.stopped_at or state.step) // steps),
         state.standing.best_epoch,
         state.best_checkpoint,
         state.step,
@@ -122,6 +123,26 @@ def _batches_from(reader: Reader, step: int) -> Generator[Batch, None, None]:
     yield from reader.batches(*divmod(step, reader.order.steps))
 
 
+def _last_pass(
+    learner: Learner,
+    reader: Reader,
+    schedule: Schedule,
+    state: TrainingState,
+    checkpointer: Checkpointer,
+    report: Report,
+) -> None:
+    """Trains the best weights on the validation rows, once. The result takes their place."""
+    if state.standing.stopped_at is None:
+        checkpointer.restore_best(state)
+        state.standing.stopped_at = state.step
+    if state.step < schedule.next_stop:
+        coming = reader.batches(0, state.step - state.standing.stopped_at)
+        batches = learner.input_pipeline(ACTIVITY.reading(coming))
+        _train_part(learner, batches, schedule, state, checkpointer, report)
+        state.total, state.epoch = state.total + state.epoch, Sums()
+        checkpointer.save(state, is_best=True)
+
+
 def _train_part(
     learner: Learner,
     batches: Iterable[DeviceBatch],
@@ -130,7 +151,7 @@ def _train_part(
     checkpointer: Checkpointer,
     report: Report,
 ) -> None:
-    """Trains up to the next validation."""
+    """Trains up to the schedule's next stop."""
     steps, collectives = schedule.steps_per_epoch, learner.collectives
     look_steps, workers = LOOK_STEPS[learner.device.type], collectives.workers
     report_steps = look_steps * math.ceil(steps / look_steps / REPORTS_PER_EPOCH)
@@ -142,7 +163,7 @@ def _train_part(
         state.step = step = state.step + 1
         recent += learner.step(batch, step, factor)
         own_rows += batch.batch.rows
-        is_last = step == schedule.next_validation
+        is_last = step == schedule.next_stop
         is_reported = step == 1 or is_last or step % report_steps == 0
         if not (is_reported or step % look_steps == 0 or checkpointer.is_numbered(step)):
             continue
@@ -155,7 +176,8 @@ def _train_part(
         recent, own_rows, since, waited = torch.zeros_like(recent), 0, now, ACTIVITY.waited
         if is_reported:
             sums, rate = state.unreported, factor * schedule.config.learning_rate
-            state.history.append(events.Progress(step, sums.mean_loss, sums.rows_per_second, rate))
+            figures = sums.mean_loss, sums.rows_per_second, rate, state.standing.stopped_at
+            state.history.append(events.Progress(step, *figures))
             report(state.history[-1])
             state.epoch, state.unreported = state.epoch + sums, Sums()
         # The last step is saved after its validation.

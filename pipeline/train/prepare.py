@@ -1,7 +1,7 @@
 """The driver's work before any worker starts: check the data, count it, fit the encoders."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from crossfuse.pipeline.config.defaults import with_first_encoding
@@ -24,7 +24,7 @@ from crossfuse.pipeline.metrics.catalog import MONITORS
 from crossfuse.pipeline.serve.model_spec import ModelSpec, lookup_widths
 from crossfuse.pipeline.train.checkpoint.warm_start import WarmStart
 from crossfuse.pipeline.train.scaling import USUAL_BATCH
-from crossfuse.pipeline.train.splits import check_splits, count_splits
+from crossfuse.pipeline.train.splits import check_splits, count_splits, last_pass
 from crossfuse.pipeline.train.training_setup import monitor_of
 
 log = logging.getLogger(__name__)
@@ -32,13 +32,17 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class CheckedData:
-    """The counted data sets. `config` has its features, task and positive class filled in."""
+    """The counted data sets. `config` has its features, task and positive class filled in.
+
+    `last_pass` has the validation rows as they train, with `data.learn_valid`.
+    """
 
     config: Config
     datasets: dict[str, Dataset]
     splits: dict[str, Split]
     warm_start: WarmStart | None = None
     least_batch: int = 0
+    last_pass: Split | None = None
 
     @property
     def monitor(self) -> str:
@@ -82,7 +86,7 @@ class CheckedData:
         options, rows = self.config.model, [lookup.table_rows for lookup in encoders.lookups]
         widths = lookup_widths(options, encoders.shape, rows)
         train = self.splits["train"]
-        stored = Dataset("train", tuple(part.file for parts in train.strata for part in parts))
+        stored = Dataset("train", tuple(part.file for part in train.parts))
         text_ids = tuple(
             column
             for column, role in encoders.roles.items()
@@ -99,7 +103,7 @@ def check_data(config: Config) -> CheckedData:
     datasets = {name: open_dataset(paths) for name, paths in locations.items() if paths}
     if config.features is not None:
         _check_features(datasets, config.features)
-    target = target_in(datasets["train"], config)
+    target = target_in(datasets["train"], config, [*datasets.values()][1:])
     check_task(config, target)
     features = config.features
     if features is None:
@@ -118,26 +122,31 @@ def check_data(config: Config) -> CheckedData:
     data = data.model_copy(update={"positive": target.positive, "task": target.task})
     config = config.model_copy(update={"features": features, "data": data})
     _check_pretrained(config)
-    return CheckedData(config, datasets, splits)
+    return CheckedData(config, datasets, splits, last_pass=last_pass(datasets, splits, data))
 
 
-def target_in(dataset: Dataset, config: Config) -> Target:
+def target_in(dataset: Dataset, config: Config, held_out: Sequence[Dataset] = ()) -> Target:
     data = config.data
     others = [
         find_target(dataset, other.label, other.positive, task=other.task, may_be_null=True)
         for other in data.other_labels
     ]
     found = find_target(dataset, data.label, data.positive, data.weight, data.task, others)
-    losses = [data.loss, *(other.loss for other in data.other_labels)]
+    target = as_configured(found, data)
+    check_columns(dataset, target.roles)
+    return with_usual_losses(target, config, dataset, *held_out)
+
+
+def with_usual_losses(target: Target, config: Config, train: Dataset, *held_out: Dataset) -> Target:
+    """Gives each numeric label whose loss the config doesn't name the one that suits its rows."""
+    named = [config.data.loss, *(other.loss for other in config.data.other_labels)]
     labels = [
-        replace(each, loss=usual_loss(dataset, each.label))
+        replace(each, loss=usual_loss(train, each.label, held_out))
         if each.is_regression and not loss and config.defaults > 1
         else each
-        for each, loss in zip(found.each, losses, strict=True)
+        for each, loss in zip(target.each, named, strict=True)
     ]
-    target = as_configured(replace(labels[0], others=tuple(labels[1:])), data)
-    check_columns(dataset, target.roles)
-    return target
+    return replace(labels[0], others=tuple(labels[1:]))
 
 
 def as_configured(target: Target, data: DataConfig) -> Target:

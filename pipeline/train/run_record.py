@@ -96,7 +96,7 @@ class StoredRun:
     ) -> "StoredRun":
         config, owner = data.config, uuid.uuid4().hex
         root = root or runs_folder(config) / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{owner[:8]}"
-        trained = (part for parts in data.splits["train"].strata for part in parts)
+        trained = [*data.splits["train"].parts, *(data.last_pass.parts if data.last_pass else ())]
         record = Record(
             root.name,
             config.resolved(),
@@ -186,7 +186,13 @@ class StoredRun:
         splits = data.splits["train"], data.splits["valid"], data.splits.get("test")
         config = with_values(data.config, record.scaled)
         return TrainingSetup(
-            config, self.folder, identity, record.batch_size, *splits, data.warm_start
+            config,
+            self.folder,
+            identity,
+            record.batch_size,
+            *splits,
+            data.warm_start,
+            data.last_pass,
         )
 
     def model_files(self, checkpoint: str) -> dict[str, Callable[[], bytes]]:

@@ -9,6 +9,8 @@ from crossfuse.pipeline.metrics.catalog import as_loss
 from crossfuse.pipeline.train.events import Metrics
 
 PLATEAU_FACTOR = 0.3
+# Nothing validates the last pass, so it takes smaller steps.
+LAST_PASS_FACTOR = 0.3
 # By default, an epoch has a validation for each so many rows.
 ROWS_PER_VALIDATION, MOST_VALIDATIONS = 200_000, 4
 # With several validations an epoch, noise alone would keep a run going by tiny gains.
@@ -21,7 +23,8 @@ class StoppingState:
 
     Each one ends a part of an epoch. `parts_done` counts those of the epoch after `epochs_done`,
     and `best_part` is 0 if the best came at its epoch's end. `gained_score` last counted as a
-    gain, and came `stalls_at_best` validations before the best.
+    gain, and came `stalls_at_best` validations before the best. `stopped_at` is the step after
+    which a last pass over the validation rows began.
     """
 
     epochs_done: int = 0
@@ -32,6 +35,7 @@ class StoppingState:
     best_part: int = 0
     gained_score: float | None = None
     stalls_at_best: int = 0
+    stopped_at: int | None = None
 
 
 def parts_per_epoch(config: TrainConfig, rows: int, steps: int) -> int:
@@ -49,14 +53,17 @@ class Schedule:
     monitor: str = "logloss"
     pretraining_steps: int = 0
     parts: int = 1
+    last_pass_steps: int = 0
 
     @property
     def last_epoch(self) -> int:
         return self.config.epochs or self.config.max_epochs
 
     @property
-    def next_validation(self) -> int:
-        """The number of steps after which it comes."""
+    def next_stop(self) -> int:
+        """The step after which the next validation comes, or the last pass ends."""
+        if self.standing.stopped_at is not None:
+            return self.standing.stopped_at + self.last_pass_steps
         done = self.standing.epochs_done * self.parts + self.standing.parts_done
         return -(-(done + 1) * self.steps_per_epoch // self.parts)
 
@@ -75,6 +82,8 @@ class Schedule:
 
     def rate_factor(self, step: int) -> float:
         """The factor on both learning rates. `step` counts from 0 at the start of the run."""
+        if self.standing.stopped_at is not None:
+            return LAST_PASS_FACTOR
         warmup = min((step + 1) / (self.config.warmup_steps + 1), 1.0)
         if self.config.schedule == "cosine":
             done = step / (self.last_epoch * self.steps_per_epoch)
@@ -90,7 +99,7 @@ class Schedule:
                 f"The validation rows have no {self.monitor}, since no group has both classes. "
                 "Set train.monitor=logloss, or another data.group."
             )
-        state, score, step = self.standing, -as_loss(self.monitor, watched), self.next_validation
+        state, score, step = self.standing, -as_loss(self.monitor, watched), self.next_stop
         epoch = state.epochs_done + 1
         state.parts_done = (state.parts_done + 1) % self.parts
         if not state.parts_done:

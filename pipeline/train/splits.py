@@ -39,6 +39,18 @@ def count_splits(
     return {name: splits[name] for name in ("train", "valid", "test") if name in splits}
 
 
+def last_pass(
+    datasets: Mapping[str, Dataset], splits: Mapping[str, Split], data: DataConfig
+) -> Split | None:
+    """The validation rows that train in the end. They lose negatives as the training rows do."""
+    if not data.learn_valid:
+        return None
+    rows, dataset = splits["valid"], datasets.get("valid", datasets["train"])
+    if data.keep_negatives < 1:
+        rows = count_split(dataset, rows.target, rows.chosen, data.keep_negatives)
+    return rows if rows.rows else None
+
+
 def row_ranges(dataset: Dataset, data: DataConfig) -> dict[str, RowRange]:
     """The splits that come from `data.train`. In time, they follow each other in their order."""
     if data.time is None or (data.valid and not data.counts_days):

@@ -26,6 +26,7 @@ class TrainingSetup:
     valid: Split
     test: Split | None
     warm_start: WarmStart | None
+    last_pass: Split | None = None
     keeps_sample: bool = False
     skips_checked_paths: bool = False
 
@@ -39,6 +40,10 @@ class TrainingSetup:
         train, steps = self.config.train, -(-self.train.rows // self.batch_size)
         epochs = 0 if self.warm_start else getattr(self.config.model, "pretrain_epochs", 0)
         return min(epochs * steps, (train.epochs or train.max_epochs) * steps // 2)
+
+    @property
+    def last_pass_steps(self) -> int:
+        return -(-self.last_pass.rows // self.batch_size) if self.last_pass else 0
 
     def local_paths(self) -> dict[str, str]:
         splits = {"train": self.train, "valid": self.valid, "test": self.test}

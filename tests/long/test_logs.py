@@ -87,6 +87,26 @@ def test_a_run_that_validates_within_epochs_stops_and_resumes_there(tmp_path):
     assert whole.stored_scores() == pytest.approx(whole.scores, abs=1e-6)
 
 
+def test_a_last_pass_learns_each_validation_row_once_and_resumes(tmp_path):
+    config = request_config(tmp_path, 100)
+    options = ["train.batch_size=32", "train.patience=1", "checkpoint.background=false"]
+    plain = train(make_setup(config, *options), 2)
+    options += ["data.learn_valid=true", "checkpoint.every_steps=4"]
+    whole, setup = train(make_setup(config, *options), 2), make_setup(config, *options)
+    last = [weights for step, weights in whole.step_weights.items() if step > plain.outcome.steps]
+    assert sum(map(sum, last)) == whole.outcome.rows_trained - plain.outcome.rows_trained == 480
+    assert whole.outcome.evaluations["valid"] == plain.outcome.evaluations["valid"]
+    assert whole.outcome.epochs == plain.outcome.epochs
+    assert whole.stored_scores() == pytest.approx(whole.scores, abs=1e-6)
+    assert whole.scores != pytest.approx(plain.scores, abs=1e-3)
+
+    train(setup, 2, stop_before=plain.outcome.steps + 10)
+    for resumed in (train(setup, 2), train(setup, 2)):
+        assert resumed.started.step > plain.outcome.steps
+        assert resumed.scores.tolist() == whole.scores.tolist()
+        assert resumed.outcome.rows_trained == whole.outcome.rows_trained
+
+
 @pytest.mark.parametrize(
     ("bought", "loss", "keep"), [("", "tweedie", 1), (", given: click", "log", 0.5)]
 )

@@ -14,10 +14,12 @@ from sklearn.model_selection import KFold
 from sklearn.preprocessing import OneHotEncoder, TargetEncoder
 
 import crossfuse
+from crossfuse.pipeline.config.file import load_config
 from crossfuse.pipeline.metrics.intervals import labelled_rows
 from crossfuse.pipeline.metrics.mergeable import BinaryMetrics
 from crossfuse.pipeline.storage.local_files import atomic
 from crossfuse.pipeline.studies.statistics import estimates, over_seeds
+from crossfuse.pipeline.train.prepare import check_data
 
 SPLITS = {"train": range(8), "valid": [8], "test": [9]}
 
@@ -36,8 +38,24 @@ SOURCES = {
     "lending": Source("Lending Club", "int_rate", {"ignore": ["sub_grade", "Class"]}),
     "sms": Source("SMS spam", "label", {"text": ["text"]}),
     "hotels": Source("Hotel reviews", "label", {"text": ["review"]}),
+    "retail": Source("Retail orders", "bought", {"ignore": ["spend"]}),
 }
-TABLES, TEXTS = ("adult", "credit", "criteo"), ("sms", "hotels")
+TABLES, TEXTS, LOGS = ("adult", "credit", "criteo"), ("sms", "hotels"), ("retail",)
+HELD_OUT_DAYS = 28
+
+
+class Log:
+    """Daily folders. The last days test, and as many before them validate."""
+
+    def __init__(self, name, path, folder):
+        self.name, self.source, self.folder = name, SOURCES[name], Path(folder, name)
+        self.config = self.folder / "config.yaml"
+        crossfuse.init(path, self.source.label, self.config, force=True, **self.source.options)
+        self.overrides = [f"data.{split}_days={HELD_OUT_DAYS}" for split in ("valid", "test")]
+
+    @property
+    def test_rows(self):
+        return check_data(load_config(self.config, self.overrides)).rows["test"]
 
 
 class DataSet:
@@ -55,6 +73,10 @@ class DataSet:
             self.folder / "train", self.source.label, self.config, force=True, **self.source.options
         )
         self.overrides = [f"data.{split}={self.folder / split}" for split in ("valid", "test")]
+
+    @property
+    def test_rows(self):
+        return len(self.frames["test"])
 
     def baselines(self, seeds):
         """Measures by name, which are kept for a rerun."""

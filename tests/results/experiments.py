@@ -10,11 +10,13 @@ from crossfuse.pipeline.config.file import load_config
 from crossfuse.pipeline.studies.engine import run_trials
 from crossfuse.pipeline.studies.statistics import measures
 from crossfuse.pipeline.studies.study import Study
+from crossfuse.pipeline.studies.trees import TREES, as_trees, run_trees
 
 TABULAR = [model for model, options in CATALOG.items() if not issubclass(options, SequenceOptions)]
 ON_EVERY_SET = ["dcn", "drim"]
 ABLATED_ON = ("credit",)
 RIVALS = ["fnn", "pnn", "deepfm", "wide_deep", "dcn"]
+SAME_SIZE = "dnn of dcn's size"
 DEPTHS, DEPTH_WIDTH = (2, 4, 8, 16), 128
 DEEPENED = ["drim", "dcn", "pnn", "deepfm"]
 ABLATIONS = {
@@ -34,7 +36,7 @@ class Found:
     valid_loss: float | None = None
 
 
-def run(data, configs, seeds):
+def run(data, configs, seeds, with_trees=False):
     """`configs` has each name's file and overrides."""
     study = Study("compare", load_config(data.config, data.overrides), restart=False)
     trials = {
@@ -48,7 +50,12 @@ def run(data, configs, seeds):
         for name, (path, own) in configs.items()
     }
     with study.tracked():
-        run_trials(study, [trial for own in trials.values() for trial in own], None)
+        run_trials(study, networks := [trial for own in trials.values() for trial in own], None)
+        for seed in range(seeds if with_trees else 0):
+            seeded = load_config(data.config, [*data.overrides, f"train.seed={seed}"])
+            trees = study.trial(f"{TREES}, seed {seed}", as_trees(seeded))
+            run_trees(study, trees, networks[0])
+            trials.setdefault(TREES, []).append(trees)
     for trial in (trial for own in trials.values() for trial in own):
         if trial.result.status != "finished":
             raise SystemExit(f"{data.name}, {trial.title}: {trial.result.reason}")
@@ -60,16 +67,29 @@ def by_type(data, models, *overrides):
 
 
 def tabular(data, seeds, trials):
-    """The whole catalog runs on one set, and the ablations on one, to stay within two hours."""
+    """The whole catalog runs on one set, and the ablations on one, to save time."""
     configs = by_type(data, TABULAR if data.name == "adult" else ON_EVERY_SET)
     searches = tuned(data, trials) if trials else {}
     configs |= {name: (search.config, []) for name, search in searches.items()}
-    for name, key in ABLATIONS.items() if data.name in ABLATED_ON else ():
-        configs[f"drim, {name}"] = data.config, ["model.type=drim", key]
+    configs |= ablations(data) if data.name in ABLATED_ON else {}
     found = run(data, configs, seeds)
     return found | {
         name: replace(found[name], valid_loss=s.best.score) for name, s in searches.items()
     }
+
+
+def ablations(data):
+    return {
+        f"drim, {name}": (data.config, ["model.type=drim", key]) for name, key in ABLATIONS.items()
+    }
+
+
+def untuned(data, seeds):
+    """The claims' models on a log, which is too large to tune each of them on."""
+    layers = matching_layers(load_config(data.config, data.overrides))
+    configs = by_type(data, ["lr", "drim", *RIVALS]) | ablations(data)
+    configs[SAME_SIZE] = data.config, ["model.type=dnn", f"model.hidden_layers={layers}"]
+    return run(data, configs, seeds, with_trees=True)
 
 
 def tuned(data, trials):
@@ -85,7 +105,7 @@ def tuned(data, trials):
         f"model.embedding_dim={dcn.model.embedding_dim}",
         f"model.hidden_layers={matching_layers(dcn)}",
     ]
-    return searches | {"dnn of dcn's size, tuned": search("dnn", *held)}
+    return searches | {f"{SAME_SIZE}, tuned": search("dnn", *held)}
 
 
 def matching_layers(config):
@@ -102,7 +122,7 @@ def matching_layers(config):
     return layers
 
 
-def depths(data, seeds):
+def depths(data, seeds, counts=DEPTHS):
     """Without dropout, which DRIM has once and the others after every layer."""
     configs = {
         f"{model} {depth}": (
@@ -114,6 +134,6 @@ def depths(data, seeds):
             ],
         )
         for model in DEEPENED
-        for depth in DEPTHS
+        for depth in counts
     }
     return run(data, configs, seeds)

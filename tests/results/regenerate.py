@@ -1,8 +1,9 @@
 """Writes docs/results.md and its plots. Run it again to go on after an interruption.
 
 python tests/results/regenerate.py --adult A --credit B --criteo C --lending D --sms E --hotels F
+    --retail G
 
-Each is one Parquet file, with the label that data_sets.py names.
+Each is one Parquet file, with the label that data_sets.py names. G is a folder of days.
 """
 
 import argparse
@@ -11,8 +12,17 @@ import os
 from pathlib import Path
 
 import experiments
-from data_sets import SOURCES, TABLES, TEXTS, DataSet
-from experiments import ABLATED_ON, ABLATIONS, DEEPENED, DEPTHS, RIVALS, TEXT_MODELS, Found
+from data_sets import LOGS, SOURCES, TABLES, TEXTS, DataSet, Log
+from experiments import (
+    ABLATED_ON,
+    ABLATIONS,
+    DEEPENED,
+    DEPTHS,
+    RIVALS,
+    SAME_SIZE,
+    TEXT_MODELS,
+    Found,
+)
 from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
 from verdicts import beside_baselines, claim, depth_claim, gap
@@ -21,6 +31,7 @@ from crossfuse.pipeline.cluster.session import ray_session
 from crossfuse.pipeline.reports.plots import comparison_plot
 
 HERE = Path(__file__).parent
+RANKING = ["auc", "logloss", "group_auc", "ndcg"]
 
 
 def save_plots(results, deep, folder):
@@ -48,14 +59,16 @@ def save_plots(results, deep, folder):
 
 def page(results, deep, sets, options):
     tuned = options.tune_on
+    ablated = [f"drim, {name}" for name in ABLATIONS]
     claims = {
-        "dcn": claim(results, tuned, "dcn, tuned", ["dnn of dcn's size, tuned"], ["logloss"]),
+        "dcn on logs": claim(results, LOGS, "dcn", [SAME_SIZE], ["logloss"]),
+        "drim on logs": claim(results, LOGS, "drim", RIVALS, ["auc", "logloss"]),
+        "towers on logs": claim(results, LOGS, "drim", ablated, ["logloss"]),
+        "dcn": claim(results, tuned, "dcn, tuned", [f"{SAME_SIZE}, tuned"], ["logloss"]),
         "drim": claim(
             results, tuned, "drim, tuned", [f"{m}, tuned" for m in RIVALS], ["auc", "logloss"]
         ),
-        "towers": claim(
-            results, ABLATED_ON, "drim", [f"drim, {name}" for name in ABLATIONS], ["logloss"]
-        ),
+        "towers": claim(results, ABLATED_ON, "drim", ablated, ["logloss"]),
         "text": claim(results, TEXTS, "drim", TEXT_MODELS[1:], ["precision", "recall", "f1"]),
     }
     environment = Environment(
@@ -66,7 +79,12 @@ def page(results, deep, sets, options):
     return template.render(
         results=results,
         claims=claims,
-        depth=depth_claim(deep),
+        depths={name: depth_claim(found) for name, found in deep.items()},
+        beside_trees={
+            model: [gap(results["retail"], model, "trees", metric) for metric in RANKING]
+            for model in experiments.ON_EVERY_SET
+        },
+        ranking=RANKING,
         leaders={name: beside_baselines(results[name]) for name in tuned},
         sets=sets,
         tables=TABLES,
@@ -79,7 +97,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for name in SOURCES:
         parser.add_argument(f"--{name}", required=True)
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--trials", type=int, default=8)
     parser.add_argument("--tune-on", nargs="+", choices=TABLES, default=TABLES)
     parser.add_argument("--work", type=Path, default=Path(".crossfuse/results"))
@@ -89,17 +107,16 @@ def main():
     logging.getLogger("crossfuse").setLevel(logging.INFO)
     os.environ["CROSSFUSE_HOME"] = str(work := options.work.resolve())
 
-    sets, seeds = (
-        {name: DataSet(name, getattr(options, name), work) for name in SOURCES},
-        options.seeds,
-    )
-    baselines = {name: data.baselines(seeds) for name, data in sets.items()}
+    sets = {n: (Log if n in LOGS else DataSet)(n, getattr(options, n), work) for n in SOURCES}
+    seeds = options.seeds
+    baselines = {name: data.baselines(seeds) for name, data in sets.items() if name not in LOGS}
     with ray_session(1):
-        results = {
+        results = {name: experiments.untuned(sets[name], seeds) for name in LOGS}
+        results |= {
             name: experiments.tabular(sets[name], seeds, options.trials * (name in options.tune_on))
             for name in TABLES
         }
-        deep = experiments.depths(sets["credit"], seeds)
+        deep = {"credit": experiments.depths(sets["credit"], seeds)}
         for name, models in {
             "lending": ["lr", "dcn", "drim"],
             **dict.fromkeys(TEXTS, TEXT_MODELS),
@@ -107,9 +124,10 @@ def main():
             results[name] = experiments.run(
                 sets[name], experiments.by_type(sets[name], models), seeds
             )
-    for name, found in results.items():
-        found |= {title: Found(measures) for title, measures in baselines[name].items()}
-    save_plots(results, deep, options.docs / "results")
+        deep["retail"] = experiments.depths(sets["retail"], seeds, (DEPTHS[0], DEPTHS[-1]))
+    for name, own in baselines.items():
+        results[name] |= {title: Found(measures) for title, measures in own.items()}
+    save_plots(results, deep["credit"], options.docs / "results")
     (options.docs / "results.md").write_text(page(results, deep, sets, options))
 
 

@@ -1,10 +1,10 @@
 """Fits the encoders in one pass, in memory that doesn't grow with the number of rows."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import repeat
+from operator import methodcaller
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -25,7 +25,6 @@ from crossfuse.pipeline.data.features.lists import list_items
 from crossfuse.pipeline.data.features.numbers import as_floats, comparable, signed_log
 from crossfuse.pipeline.data.features.pretrained import Pretrained
 from crossfuse.pipeline.data.features.target import Target
-from crossfuse.pipeline.data.sources.sample import Chunks
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.metrics.intervals import numbered_groups
 from crossfuse.pipeline.metrics.keyed_sums import KeyedSums
@@ -46,7 +45,10 @@ class TrainingRows(Protocol):
     def rows(self) -> int: ...
     @property
     def target(self) -> Target: ...
-    def sample(self, columns: list[str], max_rows: int) -> tuple[int, Chunks]: ...
+    def sample(self, max_rows: int) -> Sequence[Any]: ...
+    def read(
+        self, part: Any, columns: Sequence[str], long_rows: int = 0
+    ) -> Iterator[pa.RecordBatch]: ...
 
 
 class _Marks(NamedTuple):
@@ -84,19 +86,20 @@ def _fit(
 ) -> dict[str, Any]:
     kinds = {column: kind for fitter in fitters for column, kind in fitter.kinds.items()}
     derived = [made for made in derived if made.column in kinds]
-    rows, chunks = split.sample(list(sources_of(kinds, derived)), max_rows)
-    random, first_group = np.random.default_rng(0), 0
+    sources, parts = list(sources_of(kinds, derived)), split.sample(max_rows)
+    rows, first_group = sum(part.rows for part in parts), 0
     with ThreadPoolExecutor(min(pa.cpu_count(), 8)) as pool:
-        for file, chunk in chunks if fitters else ():
-            with file.named_in_errors():
-                for raw in small_chunks(chunk, derived):
+        for number, part in enumerate(parts if fitters else ()):
+            random, chunks = np.random.default_rng(number), split.read(part, sources, long_rows=1)
+            with part.file.named_in_errors():
+                for raw in (raw for chunk in chunks for raw in small_chunks(chunk, derived)):
                     sampled = random.random(len(raw)) < NUMBER_SAMPLE_ROWS / rows
                     groups = None
                     if split.target.group is not None:
                         groups = first_group + numbered_groups(split.target.groups(raw))
                         first_group = int(groups.max()) + 1
                     columns, marks = with_derived(raw, derived), _Marks(sampled, groups)
-                    list(pool.map(_add_chunk, fitters, repeat(columns), repeat(marks)))
+                    list(pool.map(methodcaller("add", columns, marks), fitters))
     return {fitter.column: fitter.finish(rows) for fitter in fitters}
 
 
@@ -108,16 +111,11 @@ class _Fitter:
         self.kind = feature.field_kind
         self.kinds = {column: self.kind}
 
-    def add(self, column: str, values: pa.Array, marks: _Marks) -> None:
+    def add(self, chunk: Columns, marks: _Marks) -> None:
         raise NotImplementedError
 
     def finish(self, rows: int) -> encoders.TableEncoder | encoders.ScaledEncoder:
         raise NotImplementedError
-
-
-def _add_chunk(fitter: _Fitter, chunk: Columns, marks: _Marks) -> None:
-    for column in fitter.kinds:
-        fitter.add(column, chunk[column], marks)
 
 
 class MostCommonIds(KeyedSums):
@@ -166,19 +164,36 @@ class _VocabularyFitter(_Fitter):
         self.nulls = 0
         self.lookups = 0
 
-    def add(self, column: str, values: pa.Array, marks: _Marks) -> None:
-        groups = marks.groups
+    def add(self, chunk: Columns, marks: _Marks) -> None:
+        found = [self._ids(column, chunk[column], marks.groups) for column in self.kinds]
+        # The columns of one table are counted together, so that a group counts once for an id.
+        keys, merged = np.unique(np.concatenate([own for own, *_ in found]), return_inverse=True)
+        starts = np.cumsum([0, *(len(own) for own, *_ in found)])
+        places = np.concatenate(
+            [merged[n:][p] for n, (_, p, _) in zip(starts, found, strict=False)]
+        )
+        groups = None if marks.groups is None else np.concatenate([own for *_, own in found])
+        counts = np.bincount(places, minlength=len(keys))
+        both = np.stack(
+            [counts, counts if groups is None else _evidence(places, groups, len(keys))]
+        )
+        self.lookups += len(places)
+        self.counts.add(keys[counts > 0], both[:, counts > 0].astype(float))
+
+    def _ids(
+        self, column: str, values: pa.Array, groups: np.ndarray | None
+    ) -> tuple[Keys, np.ndarray, np.ndarray | None]:
+        """The distinct keys and, for each lookup that isn't null, its place there and its group."""
         if self.kinds[column] == "ids":
             values, lengths = list_items(values)
             groups = None if groups is None else np.repeat(groups, lengths)
             self.nulls += int((lengths == 0).sum())
         ids, places = distinct_ids(column, values)
-        counts = np.bincount(places, minlength=len(ids)).astype(float)
-        valid = ids.is_valid().to_numpy(zero_copy_only=False)
-        self.nulls += int(counts[~valid].sum())
-        self.lookups += int(counts[valid].sum())
-        both = np.stack([counts, counts if groups is None else _evidence(places, groups, len(ids))])
-        self.counts.add(id_keys(ids)[valid], both[:, valid])
+        if ids.null_count:
+            is_present = ids.is_valid().to_numpy(zero_copy_only=False)[places]
+            self.nulls += int((~is_present).sum())
+            places, groups = places[is_present], None if groups is None else groups[is_present]
+        return id_keys(ids), places, groups
 
     def finish(self, rows: int) -> encoders.VocabularyEncoder:
         if self.feature.pretrained:
@@ -217,10 +232,11 @@ class _HashFitter(_Fitter):
         self.encoder = encoders.HashEncoder(column, self.kind, no_frequencies, feature.size)
         self.lookups = np.zeros(min(feature.size, HASH_FREQUENCIES), np.int64)
 
-    def add(self, column: str, values: pa.Array, marks: _Marks) -> None:
-        rows = replace(self.encoder, column=column, kind=self.kinds[column]).encode(values)
-        rows = rows.flatten() if self.kinds[column] == "ids" else rows
-        np.add.at(self.lookups, rows.to_numpy() % len(self.lookups), 1)
+    def add(self, chunk: Columns, marks: _Marks) -> None:
+        for column, kind in self.kinds.items():
+            rows = replace(self.encoder, column=column, kind=kind).encode(chunk[column])
+            rows = rows.flatten() if kind == "ids" else rows
+            np.add.at(self.lookups, rows.to_numpy() % len(self.lookups), 1)
 
     def finish(self, rows: int) -> encoders.HashEncoder:
         return replace(self.encoder, frequencies=(self.lookups / rows).astype(np.float32))
@@ -232,8 +248,8 @@ class _NumberFitter(_Fitter):
         self.sample: list[NDArray[np.float64]] = []
         self.groups: list[NDArray[np.int64]] = []
 
-    def add(self, column: str, values: pa.Array, marks: _Marks) -> None:
-        self.sample.append(as_floats(self.column, values)[marks.sampled])
+    def add(self, chunk: Columns, marks: _Marks) -> None:
+        self.sample.append(as_floats(self.column, chunk[self.column])[marks.sampled])
         self.groups += [] if marks.groups is None else [marks.groups[marks.sampled]]
 
     def finish(self, rows: int) -> encoders.BinsEncoder | encoders.ScaledEncoder:

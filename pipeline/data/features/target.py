@@ -166,16 +166,21 @@ def find_target(
     return Target(label, *classes, weight, rest, may_be_null=may_be_null)
 
 
-def usual_loss(dataset: Dataset, label: str) -> Loss:
-    """Tweedie's loss for an amount that is never negative, and often zero or else heavy-tailed."""
+def usual_loss(dataset: Dataset, label: str, held_out: Sequence[Dataset] = ()) -> Loss:
+    """Tweedie's loss for an amount that is often zero or else heavy-tailed.
+
+    It must never be negative, in the `held_out` rows either.
+    """
     totals = np.zeros(4)
-    for file, raw in dataset.chunks([label]):
-        with file.named_in_errors():
-            numbers = _numeric_labels(Target(label, None, None, may_be_null=True), raw[label])
-        if (numbers < 0).any():
-            return "squared"
-        numbers = numbers[~np.isnan(numbers)]
-        totals += np.array([len(numbers), (numbers == 0).sum(), numbers.sum(), numbers @ numbers])
+    for rows in (dataset, *held_out):
+        check_columns(rows, {label: "numeric label"})
+        for file, raw in rows.chunks([label]):
+            with file.named_in_errors():
+                numbers = _numeric_labels(Target(label, None, None, may_be_null=True), raw[label])
+            if (numbers < 0).any():
+                return "squared"
+            own = numbers[~np.isnan(numbers) & (rows is dataset)]
+            totals += np.array([len(own), (own == 0).sum(), own.sum(), own @ own])
     zeros, mean, square = totals[1:] / max(totals[0], 1)
     is_skewed = zeros >= OFTEN_ZERO or square - mean**2 > (HEAVY_TAIL * mean) ** 2
     return "tweedie" if is_skewed else "squared"

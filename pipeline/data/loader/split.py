@@ -7,7 +7,6 @@ import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import repeat
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +17,6 @@ from crossfuse.pipeline.data.features.times import as_days
 from crossfuse.pipeline.data.loader.holdout import ChosenRows, Holdout, RowRange
 from crossfuse.pipeline.data.sources.dataset import Dataset
 from crossfuse.pipeline.data.sources.parquet_file import DataFile
-from crossfuse.pipeline.data.sources.sample import Chunks
 
 # Positives that come in runs this long on average show a row group sorted by label.
 SORTED_RUN_ROWS = 64
@@ -75,6 +73,10 @@ class Split:
         return sum(self.stratum_rows)
 
     @property
+    def parts(self) -> list[Part]:
+        return [part for parts in self.strata for part in parts]
+
+    @property
     def stratum_rows(self) -> list[int]:
         return [sum(part.rows for part in parts) for parts in self.strata]
 
@@ -112,19 +114,13 @@ class Split:
 
         return filter(len, map(kept, part.file.read(part.group, needed, long_rows)))
 
-    def sample(self, columns: list[str], max_rows: int) -> tuple[int, Chunks]:
-        """Evenly spaced row groups with about `max_rows` rows: their count, and the rows."""
+    def sample(self, max_rows: int) -> list[Part]:
+        """Evenly spaced row groups with about `max_rows` rows."""
         chosen = []
         for parts in self.strata:
             count = int(np.ceil(len(parts) * min(max_rows / self.rows, 1)))
             chosen += [parts[(2 * n + 1) * len(parts) // (2 * count)] for n in range(count)]
-
-        def chunks() -> Chunks:
-            for part in chosen:
-                with part.file.named_in_errors():
-                    yield from zip(repeat(part.file), self.read(part, columns, long_rows=1))
-
-        return sum(part.rows for part in chosen), chunks()
+        return chosen
 
     def range_of(self, file: DataFile) -> RowRange | None:
         """The rows that are chosen from this file, or None for all."""
