@@ -9,7 +9,7 @@ from zoneinfo import available_timezones
 from crossfuse.pipeline.convert.conversion import Layout, convert_files
 from crossfuse.pipeline.convert.parts import MARKER
 from crossfuse.pipeline.convert.text_format import TextFormat
-from crossfuse.pipeline.data.sources.dataset import find_files
+from crossfuse.pipeline.data.sources.listing import find_files
 from crossfuse.pipeline.errors import InputError, did_you_mean
 from crossfuse.pipeline.storage.locations import Folder, absolute
 from crossfuse.pipeline.storage.outputs import kind_of, publish, scratch_folder

@@ -8,14 +8,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from crossfuse.pipeline.data.features.column_types import for_model
 from crossfuse.pipeline.data.features.derived import sources_of, with_derived
 from crossfuse.pipeline.data.features.encoders import UNSEEN_ROW, Encoders, IdEncoder
 from crossfuse.pipeline.data.features.ids import distinct_ids, id_keys
 from crossfuse.pipeline.data.features.key_index import find_sorted
 from crossfuse.pipeline.data.features.lists import list_items
 from crossfuse.pipeline.data.features.pretrained import ID_COLUMN, VECTOR_COLUMN
-from crossfuse.pipeline.data.features.roles import check_columns
-from crossfuse.pipeline.data.sources.dataset import Dataset, open_dataset, refuse_as_output
+from crossfuse.pipeline.data.features.spellings import respelled
+from crossfuse.pipeline.data.sources.dataset import Dataset, open_dataset
+from crossfuse.pipeline.data.sources.listing import refuse_as_output
 from crossfuse.pipeline.errors import InputError, did_you_mean
 from crossfuse.pipeline.storage.outputs import kind_of, publish, scratch_folder
 from crossfuse.pipeline.tracking.registry import open_model
@@ -82,11 +84,14 @@ def _new_ids(dataset: Dataset, encoders: Encoders, field: int) -> Iterator[pa.Ar
     encoder, seen = encoders.lookups[field], np.empty(0, np.uint64)
     roles = sources_of({encoder.column: encoder.kind}, encoders.derived)
     split = [d for d in encoders.derived if (d.column, d.form) == (encoder.column, "items")]
-    check_columns(dataset, roles)
+    dataset = for_model(dataset, roles)
     (column,) = roles
+    spellings = {c: spelling for c, spelling in encoders.spellings.items() if c == column}
     for file, raw in dataset.chunks([column]):
         with file.named_in_errors():
-            values = with_derived(raw, split)[encoder.column if split else column]
+            values = with_derived(respelled(raw, spellings), split)[
+                encoder.column if split else column
+            ]
             values = list_items(values)[0] if encoder.kind == "ids" else values
             ids = distinct_ids(column, values)[0].drop_null()
             keys, places = np.unique(id_keys(ids), return_index=True)

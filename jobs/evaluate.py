@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from crossfuse.pipeline.data.features.roles import check_columns
+from crossfuse.pipeline.data.features.column_types import for_model, with_types
 from crossfuse.pipeline.data.sources.dataset import open_dataset
 from crossfuse.pipeline.metrics.grouped import GroupMetrics
 from crossfuse.pipeline.metrics.scorecard import Scorecard
@@ -22,8 +22,9 @@ def evaluate(model: str | Path, data: str | Path) -> EvaluateResult:
     """Measures a model on labelled Parquet. A metric that the rows leave undefined is None."""
     dataset = open_dataset(data)
     with open_model(model) as predictor:
+        dataset = with_types(dataset, predictor.target.roles)
         target = predictor.target.for_scoring(dataset)
-        check_columns(dataset, predictor.encoders.roles)
+        dataset = for_model(dataset, predictor.encoders.roles)
         grouped = GroupMetrics(dataset.rows) if target.has_group_metrics else None
         card, unseen = Scorecard(target.tasks, grouped), UnseenIds(predictor.encoders)
         scorer = SliceScorer(predictor, list(target.roles))

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from crossfuse.pipeline.data.features.roles import check_columns
+from crossfuse.pipeline.data.features.column_types import for_model
 from crossfuse.pipeline.data.sources.dataset import Dataset, open_dataset
 from crossfuse.pipeline.data.sources.sample import sample_rows
 from crossfuse.pipeline.errors import InputError, did_you_mean
@@ -87,7 +87,7 @@ def explain(
         labels = [each.label for each in predictor.target.each]
         if (label := label or labels[0]) not in labels:
             raise InputError(f"The model has no label {label!r}.{did_you_mean(label, labels)}")
-        check_columns(dataset, predictor.encoders.roles)
+        dataset = for_model(dataset, predictor.encoders.roles)
         sample, place = _sample(predictor, dataset, rows), labels.index(label)
         file, raw = dataset.row(row, list(predictor.encoders.roles))
         with file.named_in_errors():

@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import Any, get_args
 
 from crossfuse.jobs.presets.preset import Preset, combined, day_splits
-from crossfuse.pipeline.data.features.roles import check_columns
+from crossfuse.pipeline.data.features.column_types import with_types
+from crossfuse.pipeline.data.features.roles import Role, check_columns
 from crossfuse.pipeline.data.features.target import Target, find_target, usual_loss
 from crossfuse.pipeline.data.loader.holdout import sample_times, start_of_latest
 from crossfuse.pipeline.data.loader.split import count_split
 from crossfuse.pipeline.data.profile.column_profile import ColumnProfile
 from crossfuse.pipeline.data.profile.columns import profile_columns
 from crossfuse.pipeline.data.profile.task_setup import Found
-from crossfuse.pipeline.data.sources.dataset import Dataset, open_dataset, refuse_as_output
+from crossfuse.pipeline.data.sources.dataset import Dataset, open_dataset
+from crossfuse.pipeline.data.sources.listing import refuse_as_output
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.metrics.catalog import Task
 from crossfuse.pipeline.storage.local_files import atomic_output
@@ -77,6 +79,12 @@ def init(
     refuse_as_output((file.path for file in dataset.files), output)
     splits = day_splits(dataset) if preset.splits_by_day else {}
     dataset = open_dataset(splits["train"]) if splits else dataset
+    given: dict[str | None, Role] = {weight: "weight", time: "time"}
+    given |= {
+        c: "numeric label" if t == "regression" else "label"
+        for c, t in zip(labels, tasks, strict=True)
+    }
+    dataset = with_types(dataset, {column: role for column, role in given.items() if column})
     further = zip(labels[1:], tasks[1:], strict=True)
     others = [find_target(dataset, name, task=kind, may_be_null=True) for name, kind in further]
     target = replace(
@@ -94,6 +102,7 @@ def init(
     kinds = {c: kinds[c] for c in kinds if c not in (*left_out, *labels)}
     kinds |= dict.fromkeys(text, "text")
     found = profile_columns(dataset, target, left_out, kinds, keep, finds_task=True, time=time)
+    dataset = found.typed
     profiles, grouped = found.columns, Found(group, "as chosen") if group else found.group
     timed = Found(time, "as chosen") if time else None if splits else found.time
     for feature in (profile.feature for profile in profiles):

@@ -11,6 +11,7 @@ from crossfuse.pipeline.tracking.registry import open_model
 from crossfuse.pipeline.tracking.run import folder_of_run
 from crossfuse.pipeline.tracking.store import is_embedded
 from crossfuse.pipeline.train.checkpoint.warm_start import staged_model
+from crossfuse.pipeline.train.datasets import with_pins
 from crossfuse.pipeline.train.run_record import StoredRun
 
 
@@ -59,5 +60,5 @@ def _read_config(
         stored.check_same_model(config)
         # Those that the run found for itself. Another release might find others.
         features = config.features or Config.model_validate(stored.record.config).features
-        config = config.model_copy(update={"features": features})
+        config = with_pins(config.model_copy(update={"features": features}), stored.record.pins)
     return config

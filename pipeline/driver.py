@@ -12,8 +12,10 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 
+from crossfuse.pipeline.cluster.preparation import prepared_on_cluster
 from crossfuse.pipeline.cluster.submitted_job import ACCEPTED
 from crossfuse.pipeline.config.schema import Config
+from crossfuse.pipeline.data.sources.scans import pause_preparing
 from crossfuse.pipeline.errors import DivergedError, InputError, OutageError, RunError
 from crossfuse.pipeline.reports.training_progress import TrainingDisplay
 from crossfuse.pipeline.serve.predictor import Predictor
@@ -36,7 +38,7 @@ from crossfuse.pipeline.train.checkpoint.warm_start import (
 )
 from crossfuse.pipeline.train.events import Event, Incident, Metrics, Outcome, Started
 from crossfuse.pipeline.train.prepare import CheckedData, check_data
-from crossfuse.pipeline.train.run_record import StoredRun
+from crossfuse.pipeline.train.run_record import StoredRun, unfinished_run
 from crossfuse.pipeline.train.training_setup import TrainingSetup, local_paths
 
 log = logging.getLogger(__name__)
@@ -60,10 +62,17 @@ def run_to_registry(
     config: Config, stored: StoredRun | None = None, start: Predictor | None = None
 ) -> TrainResult:
     """Starts a new run, or finishes the `stored` one. `start` is the model to fine-tune."""
-    is_new, data = stored is None, None
     config.warn_of_ignored_keys()
-    if stored is None or stored.record.outcome is None:
-        data = check_data(config)
+    if stored is not None and stored.record.outcome is not None:
+        return train_and_register(stored, None, config.tracking.wait_seconds, is_new=False)
+    is_new = stored is None
+    with prepared_on_cluster(config):
+        data = check_data(config, stored.record.row_groups if stored else {})
+        if is_new and (earlier := unfinished_run(data.config)):
+            log.warning(
+                "A run of this config has not finished, and this one starts anew. To go on with "
+                f"that one instead, unless it is still running: {_resume_command(earlier)}"
+            )
         from crossfuse.pipeline.cluster.session import check_local_machine
 
         check_local_machine(data.config)
@@ -78,7 +87,7 @@ def run_to_registry(
             folder = stored.folder.start
             staged = stage_model(start.path, folder) if start else staged_model(folder)
             data = replace(data, warm_start=staged)
-    return train_and_register(stored, data, config.tracking.wait_seconds, is_new)
+        return train_and_register(stored, data, config.tracking.wait_seconds, is_new)
 
 
 def train_and_register(
@@ -90,8 +99,24 @@ def train_and_register(
         log.warning(f"MLFLOW_TRACKING_URI is not set, so the run stays on this node, in {home()}.")
     with _tracked(stored, is_new) as run:
         if data is not None:
-            _train_on_ray(data, stored, run)
+            try:
+                _train_on_ray(data, stored, run)
+            except InputError as error:
+                _allow_repair(stored, data, str(error))
+                raise
         return _register(stored, run, patience)
+
+
+def _allow_repair(stored: StoredRun, data: CheckedData, error: str) -> None:
+    paths = {file.path for dataset in data.datasets.values() for file in dataset.files}
+    if (
+        ": column " in error
+        and error.partition(": column ")[0] in paths
+        and not stored.record.night
+    ):
+        with suppress(RunError, OSError):
+            stored.await_repair(data)
+        log.info("Correct the value in its file, or let it count as null: data.max_unusable=N.")
 
 
 def _train_on_ray(data: CheckedData, stored: StoredRun, run: TrackedRun) -> None:
@@ -126,6 +151,7 @@ def fitted_setup(
     stored.scale_defaults(data.config, workers, use_gpu)
     if not stored.has_spec():
         stored.save_spec(data.fit())
+    pause_preparing()
     return stored.setup(data)
 
 

@@ -57,7 +57,9 @@ def predict(
     context: Context,
     model: Model,
     data: AnyData,
-    output: Annotated[str, Option("--output", "-o", metavar="OUT", help="The file to write.")],
+    output: Annotated[
+        str, Option("--output", "-o", metavar="OUT", help="A file, or a new folder/.")
+    ],
     keep: Annotated[Words, option("COL", "A column to copy over. Repeatable.")] = None,
     workers: Annotated[int | None, Option(help="Score on so many Ray workers.")] = None,
     encoding: Encoding = "utf-8",

@@ -4,17 +4,14 @@ import os
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from functools import cached_property
-from itertools import cycle, islice
+from itertools import cycle
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
 import ray
 
 from crossfuse.pipeline.cluster.capacity import Workers, live_nodes, wait_for_room
-from crossfuse.pipeline.data.sources.dataset import Dataset
 from crossfuse.pipeline.errors import InputError, RunError
-from crossfuse.pipeline.serve.batch_scoring import RowSlice, SliceScorer, slices_of
+from crossfuse.pipeline.serve.batch_scoring import Call, SliceScorer
 from crossfuse.pipeline.storage.credentials import MLFLOW_VARIABLES, for_workers, values_of
 from crossfuse.pipeline.system.read_ahead import read_ahead
 from crossfuse.pipeline.tracking.registry import open_model
@@ -25,37 +22,35 @@ WAIT_SECONDS = 10
 
 
 class _Worker:
-    def __init__(
-        self, model: str, schema: pa.Schema, keep: Sequence[str], variables: dict[str, str]
-    ) -> None:
+    def __init__(self, model: str, keep: Sequence[str], variables: dict[str, str]) -> None:
         os.environ.update(variables)
-        self._model, self._schema, self._keep = model, schema, keep
+        self._model, self._keep = model, keep
         self._download = ExitStack()
 
     @cached_property
     def _scorer(self) -> SliceScorer:
         return SliceScorer(self._download.enter_context(open_model(self._model)), self._keep)
 
-    def score(self, row_slice: RowSlice) -> tuple[pa.Table, np.ndarray]:
-        return self._scorer.output_rows(row_slice, self._schema)
+    def score(self, method: Any, *arguments: Any) -> Any:
+        return method(self._scorer, *arguments)
 
     def close(self) -> None:
         self._download.close()
 
 
 def scored_on_ray(
-    model: str, dataset: Dataset, schema: pa.Schema, keep: Sequence[str], workers: int | None
-) -> Generator[tuple[pa.Table, np.ndarray], None, None]:
+    model: str, calls: Sequence[Call], keep: Sequence[str], workers: int | None
+) -> Generator[Any, None, None]:
     """`model` must name one version that every node can open. A lost slice is scored again."""
     cores = int(sum(node.get("CPU", 0) for node in live_nodes()))
-    count = sum(1 for _ in islice(slices_of(dataset), workers or max(cores, 1)))
+    count = min(len(calls), workers or max(cores, 1))
     count = wait_for_room(Workers(count, False, 1), 1, WAIT_SECONDS).count
     remote: Any = ray.remote(num_cpus=1, max_restarts=RETRIES, max_task_retries=RETRIES)(_Worker)
     variables = for_workers() | values_of([*MLFLOW_VARIABLES, "CROSSFUSE_HOME"])
-    actors = [remote.remote(model, schema, keep, variables) for _ in range(count)]
-    pairs = zip(cycle(actors), slices_of(dataset))
+    actors = [remote.remote(model, keep, variables) for _ in range(count)]
+    pairs = zip(cycle(actors), calls)
     try:
-        futures = (actor.score.remote(row_slice).future() for actor, row_slice in pairs)
+        futures = (actor.score.remote(*call).future() for actor, call in pairs)
         yield from read_ahead(futures, SLICES_AHEAD * count)
     except ray.exceptions.RayError as error:
         if isinstance(cause := getattr(error, "cause", None), InputError | RunError):

@@ -17,6 +17,7 @@ import torch
 
 from crossfuse.models.catalog import code_to_ship
 from crossfuse.pipeline.cluster.capacity import wants_gpu
+from crossfuse.pipeline.cluster.preparation import has_cluster
 from crossfuse.pipeline.cluster.ray_private import create_auth_token, loopback_only, usable_cpus
 from crossfuse.pipeline.config.schema import Config
 from crossfuse.pipeline.errors import InputError, RunError
@@ -40,11 +41,6 @@ _START_QUICKLY = {
     "RAY_prestart_worker_first_driver": "0",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
 }
-
-
-def has_cluster() -> bool:
-    """Whether the workers will run on a Ray that is already there."""
-    return ray.is_initialized() or bool(os.environ.get("RAY_ADDRESS"))
 
 
 def check_local_machine(config: Config) -> None:

@@ -21,7 +21,7 @@ LATEST_DEEP = {"hidden_layers": (256, 128, 64), "dropout": 0.2, "linear_gain": 4
 ADDED_KEYS = FIRST_TRAIN | {"loss_weight": 1.0, "transformer": False, "linear_gain": 1}
 ADDED_KEYS |= {"learn_valid": False}
 _ADDED_AS_NULL = (
-    *("table_l2_rows", "start_from", "group", "loss", "given", "target", "pretrained"),
+    *("table_l2_rows", "start_from", "group", "loss", "given", "target", "pretrained", "filter"),
     *("train_days", "valid_days", "test_days", "half_life_days"),
 )
 # A trained table would lose what it knows under a new one's rate and penalty.

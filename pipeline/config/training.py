@@ -10,6 +10,7 @@ from crossfuse.pipeline.config.section import Location, Section, one_or_more
 from crossfuse.pipeline.data.features.kinds import Sharding
 from crossfuse.pipeline.metrics.catalog import MONITORS, Loss, Task
 from crossfuse.pipeline.storage.locations import is_remote
+from crossfuse.pipeline.system import limits
 
 Locations = Annotated[list[Location], one_or_more, pydantic.Field(min_length=1)]
 # `auto` is held as None, so that a switch is true only if the user has switched it on.
@@ -47,6 +48,8 @@ class DataConfig(Section):
     train: Locations
     valid: Locations | None = None
     test: Locations | None = None
+    filter: str | None = pydantic.Field(None, min_length=1)
+    max_unusable: int = pydantic.Field(0, ge=0, le=limits.UNUSABLE_VALUES)
     label: str
     other_labels: Annotated[list[OtherLabel], one_or_more] = []  # noqa: RUF012
     task: Task | None = None

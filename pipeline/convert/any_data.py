@@ -13,7 +13,7 @@ from crossfuse.pipeline.data.features.roles import check_columns
 from crossfuse.pipeline.data.sources.dataset import Dataset, open_dataset
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.serve.model_spec import ModelSpec
-from crossfuse.pipeline.storage.locations import locate, s3_errors
+from crossfuse.pipeline.storage.locations import locate, store_errors
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def is_parquet(path: str) -> bool:
     if inner.lower().endswith(".parquet"):
         return True
     try:
-        with s3_errors(path), filesystem.open_input_file(inner) as file:
+        with store_errors(path), filesystem.open_input_file(inner) as file:
             return bool(file.read(4) == b"PAR1")
     except OSError as error:
         raise InputError(f"{path} can't be opened: {error}") from None

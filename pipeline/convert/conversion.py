@@ -14,7 +14,7 @@ from crossfuse.pipeline.convert.text_format import TextFormat
 from crossfuse.pipeline.data.features.roles import Role
 from crossfuse.pipeline.errors import InputError, did_you_mean
 from crossfuse.pipeline.reports.meter import meter
-from crossfuse.pipeline.storage.locations import locate, s3_errors
+from crossfuse.pipeline.storage.locations import locate, store_errors
 
 
 @dataclass(frozen=True)
@@ -87,5 +87,5 @@ def _check_time(spool: Spool, column: str | None) -> None:
 
 def _size(path: str) -> int:
     filesystem, inner = locate(path)
-    with s3_errors(path):
+    with store_errors(path):
         return int(filesystem.get_file_info(inner).size or 0)

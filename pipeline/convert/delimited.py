@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from crossfuse.pipeline.convert.dialect import Dialect
-from crossfuse.pipeline.convert.source import database
+from crossfuse.pipeline.data.sources.column_type import as_cells
+from crossfuse.pipeline.data.sources.sql import database
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.system import limits
 
@@ -42,7 +43,7 @@ def delimited_rows(
                 buffer_size=limits.LINE_BYTES,
             )
             for chunk in rows.to_arrow_reader(int(CHUNK_BYTES / row_bytes) + 1):
-                yield pa.table([_tidy(column) for column in chunk.columns], names)
+                yield pa.table([as_cells(column) for column in chunk.columns], names)
         except (duckdb.Error, OSError) as error:
             raise InputError(_cause(str(error), dialect)) from None
 
@@ -79,11 +80,6 @@ def _distinct(header: list[str]) -> list[str]:
             )
         names[name] = None
     return [*names]
-
-
-def _tidy(cells: pa.Array) -> pa.Array:
-    cells = pc.utf8_trim_whitespace(cells)
-    return pc.if_else(pc.equal(pc.binary_length(cells), 0), None, cells)
 
 
 @contextmanager

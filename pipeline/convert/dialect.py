@@ -10,9 +10,9 @@ from itertools import islice
 
 import duckdb
 
-from crossfuse.pipeline.convert.readings import MISSING
-from crossfuse.pipeline.convert.source import database
 from crossfuse.pipeline.convert.text_format import TextFormat
+from crossfuse.pipeline.data.sources.readings import MISSING
+from crossfuse.pipeline.data.sources.sql import database
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.system import limits
 

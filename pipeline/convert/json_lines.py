@@ -8,7 +8,8 @@ import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from crossfuse.pipeline.convert.source import database
+from crossfuse.pipeline.data.sources.column_type import mixed_shapes_error
+from crossfuse.pipeline.data.sources.sql import database
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.system import limits
 
@@ -71,13 +72,6 @@ def _cells(found: str, form: Any) -> str:
         return f"""from_json({found}, '["VARCHAR"]')"""
     # DuckDB gives an object without keys no structure.
     return f"nullif({found}, '{{}}')" if form == "JSON" else found
-
-
-def mixed_shapes_error(column: str) -> InputError:
-    return InputError(
-        f"{column!r} holds lists or objects in some rows and single values in others. Write it "
-        "one way."
-    )
 
 
 def _leaves(form: Any, keys: Keys) -> Iterator[tuple[Keys, Any]]:

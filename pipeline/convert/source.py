@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePath
 
-import duckdb
 import pyarrow as pa
 
 from crossfuse.pipeline.errors import InputError
-from crossfuse.pipeline.storage.locations import locate, s3_errors
+from crossfuse.pipeline.storage.locations import locate, store_errors
 from crossfuse.pipeline.system import limits
 
 BLOCK_CHARACTERS = 1 << 21
@@ -37,7 +36,7 @@ class Source:
             raise InputError(f"{self.path} is no text file. {_NOT_TEXT[suffixes[-1]]}.")
         filesystem, path = locate(self.path)
         try:
-            with s3_errors(self.path), filesystem.open_input_file(path) as stored:
+            with store_errors(self.path), filesystem.open_input_file(path) as stored:
                 text = io.TextIOWrapper(pa.input_stream(stored, codec), self.encoding)
                 block = text.read(BLOCK_CHARACTERS).removeprefix("\ufeff")
                 while block:
@@ -57,11 +56,3 @@ class Source:
             f"{self.path} is not {self.encoding} text ({cause}). Name its encoding, as in "
             f"--encoding cp1252 or utf-16. If it is compressed, end its name in {'/'.join(CODECS)}."
         )
-
-
-def database() -> duckdb.DuckDBPyConnection:
-    """A DuckDB connection that downloads no extension. More threads would gain little."""
-    offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-    connection = duckdb.connect(config={**offline, "threads": 1})
-    connection.execute("set TimeZone = 'UTC'; set enable_progress_bar = false")
-    return connection

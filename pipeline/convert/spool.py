@@ -12,8 +12,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import feather
 
-from crossfuse.pipeline.convert import readings
-from crossfuse.pipeline.convert.column_type import ColumnType
 from crossfuse.pipeline.convert.delimited import (
     delimited_rows,
     holds_no_data,
@@ -21,11 +19,17 @@ from crossfuse.pipeline.convert.delimited import (
     unnamed,
 )
 from crossfuse.pipeline.convert.dialect import find_dialect
-from crossfuse.pipeline.convert.json_lines import json_rows, mixed_shapes_error
+from crossfuse.pipeline.convert.json_lines import json_rows
 from crossfuse.pipeline.convert.source import Source
 from crossfuse.pipeline.convert.text_format import TextFormat
 from crossfuse.pipeline.data.features.roles import Role
-from crossfuse.pipeline.data.sources.parquet_file import hive_partitions
+from crossfuse.pipeline.data.sources import readings
+from crossfuse.pipeline.data.sources.column_type import (
+    ColumnType,
+    mixed_shapes_error,
+    proven_conventions,
+)
+from crossfuse.pipeline.data.sources.stored_file import hive_partitions
 from crossfuse.pipeline.errors import InputError, did_you_mean
 from crossfuse.pipeline.system import limits
 
@@ -58,9 +62,10 @@ class Spool:
         try:
             with closing(self._text_rows(source)) as chunks:
                 for rows in chunks:
-                    for name, value in hive_partitions(source.path, rows.column_names).items():
-                        values = pa.repeat(pa.scalar(value, "string"), len(rows))
-                        rows = rows.append_column(name, values)
+                    for name, value in hive_partitions(source.path).items():
+                        if name not in rows.column_names:
+                            values = pa.repeat(pa.scalar(value, "string"), len(rows))
+                            rows = rows.append_column(name, values)
                     self._keep(rows)
                     yield source.position
         except InputError as error:
@@ -77,18 +82,13 @@ class Spool:
             log.warning(f"Only some files have {', '.join(some)}. In the others they are null.")
         self._drop_empty_columns()
         self._refuse_idle_options()
-        found = [column.conventions for column in self.columns.values()]
-        proven = set().union(*(marks for marks in found if len(marks) == 1))
+        proven = proven_conventions(self.columns.values())
+        # Only a writer of semicolons is likely to mean a thousand by 1.000.
+        has_semicolons = ";" in self._delimiters
         for column in self.columns.values():
-            # Only a writer of semicolons is likely to mean a thousand by 1.000.
-            is_point = ";" not in self._delimiters and "." in (column.disputed or "")
-            column.settle({"."} if is_point and "," in column.conventions else proven)
-            is_hinted = ";" in self._delimiters or self._text_format.decimal
-            if column.conventions == {","} and not is_hinted:
-                raise InputError(
-                    f"{column.name!r} holds numbers with a decimal comma, or lists of two. Add "
-                    f"--decimal , for numbers, or --text {column.name} for lists."
-                )
+            column.settle(
+                proven, not has_semicolons, has_semicolons or bool(self._text_format.decimal)
+            )
             if column.may_be_lists:
                 log.warning(
                     f"{column.name!r} is read as numbers with marks between their thousands. If it "
@@ -97,7 +97,7 @@ class Spool:
             if column.misfit is not None:
                 log.warning(
                     f"{column.name!r} is kept as text, because of values such as "
-                    f"{column.misfit[:80]!r}. The others are numbers or times."
+                    f"{column.misfit[:80]!r}. Nearly all of it looks like numbers or times."
                 )
         return pa.schema({name: column.dtype for name, column in self.columns.items()})
 
@@ -146,7 +146,8 @@ class Spool:
     def _keep(self, rows: pa.Table) -> None:
         for name, cells in zip(rows.column_names, rows.columns, strict=True):
             if name not in self.columns:
-                self.columns[name] = ColumnType(name, self._readings(name), name in self._keys)
+                own, items = self._readings(name), self._items(name)
+                self.columns[name] = ColumnType(name, own, name in self._keys, items)
             self.columns[name].observe(cells.combine_chunks())
         if len(self.columns) > limits.COLUMNS:
             raise InputError(f"it has more than the limit of {limits.COLUMNS:,} columns.")
@@ -161,12 +162,17 @@ class Spool:
         is_unwanted = self._wanted is not None and name not in self._wanted
         if name in text_format.text or role == "text" or is_unwanted:
             return []
-        numbers = readings.numbers(text_format.decimal if self._delimiters else ".")
         chosen = [readings.chosen_time(text_format.date_format)] if text_format.date_format else []
         if role == "time" and chosen:
             return chosen
-        times = [each for each in readings.times() if not (chosen and each.convention)]
-        return [readings.Boolean(pa.bool_(), None), *numbers, *chosen, *times]
+        return readings.every_reading(text_format.decimal if self._delimiters else ".", chosen)
+
+    def _items(self, name: str) -> ColumnType | None:
+        """The type of the items, if the column may hold lists in brackets."""
+        is_free = self._wanted is None and name not in self._text_format.text
+        if not is_free and self._roles.get(name) not in ("ids", "vector"):
+            return None
+        return ColumnType(name, readings.every_reading(".") if self._readings(name) else [])
 
     def _refuse_idle_options(self) -> None:
         text_format = self._text_format

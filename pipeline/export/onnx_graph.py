@@ -11,27 +11,26 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from crossfuse.models.inputs import Inputs
-from crossfuse.pipeline.errors import InputError, RunError
+from crossfuse.pipeline.errors import RunError
 from crossfuse.pipeline.export.onnx_inputs import PADDING, input_of, onnx_inputs
+from crossfuse.pipeline.export.onnx_tables import GraphTable, point_at_files
 from crossfuse.pipeline.serve.predictor import Predictor, answer_names
-from crossfuse.pipeline.serve.table import StoredTable
-from crossfuse.pipeline.system.memory import host_memory
 
 OPSET, TOLERANCE = 20, 1e-4
-# A protocol buffer ends at 2 GB. Larger weights go into a file of their own.
+# Tables up to this size are copied into the graph's file, which takes thrice their memory.
 INLINE_BYTES = 1 << 30
 
 Arrays = dict[str, np.ndarray]
 
 
 def write_onnx(predictor: Predictor, path: Path) -> None:
-    """Writes the graph, and raises RunError if ONNX Runtime scores it differently."""
-    size = sum(table.bytes for table in predictor.tables)
-    if 3 * size > host_memory()[1]:
-        raise InputError(
-            f"ONNX needs these {size / 1e9:,.1f} GB of tables in memory three times over. Add "
-            "--int8 or --no-onnx."
-        )
+    """Writes the graph, and raises RunError if ONNX Runtime scores it differently.
+
+    The model's files must lie in the graph's folder.
+    """
+    import onnx
+
+    is_inline = sum(table.bytes for table in predictor.tables) <= INLINE_BYTES
     # Scored before the tracing, which would otherwise fill the kernels' caches with its fakes.
     samples = [_made_up(predictor, 1, 1), _made_up(predictor, 33, 12)]
     expected = [(onnx_inputs(own), predictor.answers(predictor.outputs_of(own))) for own in samples]
@@ -46,15 +45,13 @@ def write_onnx(predictor: Predictor, path: Path) -> None:
     try:
         with warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")
-            torch.onnx.export(
-                _Graph(predictor, [*example]).eval(),
+            program = torch.onnx.export(
+                _Graph(predictor, [*example], is_inline).eval(),
                 tuple(example.values()),
-                path,
                 input_names=[*example],
                 output_names=names,
                 dynamic_shapes=(tuple(shapes),),
                 opset_version=OPSET,
-                external_data=size > INLINE_BYTES,
                 # It would reshape an empty input to [-1, 0]. ONNX Runtime optimises as it loads.
                 optimize=False,
                 verbose=False,
@@ -62,31 +59,22 @@ def write_onnx(predictor: Predictor, path: Path) -> None:
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise RunError(f"These towers have no ONNX form ({cause}). Add --no-onnx.") from error
+    assert program is not None
+    if not is_inline:
+        point_at_files(program.model, path.parent, predictor.path)
+    # The program's own `save` would write the tables again.
+    onnx.save(program.model_proto, path)
     _verify(path, expected)
 
 
-class _Table(nn.Module):
-    def __init__(self, table: StoredTable, rows: int) -> None:
-        super().__init__()
-        every, self.is_int8 = np.arange(rows), table.is_int8
-        self.codes = nn.Buffer(torch.from_numpy(table.codes.rows(every)))
-        if table.is_int8:
-            self.row_scales = nn.Buffer(torch.from_numpy(table.row_scales.rows(every)))
-            self.column_scales = nn.Buffer(torch.from_numpy(table.column_scales.rows(every[:1])))
-
-    def forward(self, ids: Tensor) -> Tensor:
-        values = F.embedding(ids, self.codes)
-        if not self.is_int8:
-            return values
-        return values.float() * F.embedding(ids, self.row_scales).float() * self.column_scales[0]
-
-
 class _Graph(nn.Module):
-    def __init__(self, predictor: Predictor, names: list[str]) -> None:
+    def __init__(self, predictor: Predictor, names: list[str], is_inline: bool) -> None:
         super().__init__()
         self._predictor, self._names, self.network = predictor, names, predictor.network
         pairs = zip(predictor.tables, predictor.encoders.tables, strict=True)
-        self.tables = nn.ModuleList(_Table(table, own.table_rows) for table, own in pairs)
+        self.tables = nn.ModuleList(
+            GraphTable(table, own.table_rows, is_inline) for table, own in pairs
+        )
 
     def forward(self, *values: Tensor) -> tuple[Tensor, ...]:
         outputs = self.network.predict(self._look_up(dict(zip(self._names, values, strict=True))))

@@ -51,4 +51,5 @@ def specification(spec: ModelSpec, folder: str) -> dict[str, Any]:
             entry["position_column"] = len(encoders.scaled) + positions.index(entry["column"])
         made = derived.get(entry["column"])
         fields.append({"input": name, "input_column": column, **entry, **own, "derived": made})
-    return {"format": FORMAT, "arrays": f"{folder}/{ENCODERS_FILE}", "fields": fields}
+    where = {"format": FORMAT, "arrays": f"{folder}/{ENCODERS_FILE}"}
+    return where | {"fields": fields, "spellings": encoders.spellings}

@@ -53,7 +53,7 @@ class Candidate:
     @cached_property
     def config(self) -> Config:
         config, statuses = self.settings, self.statuses
-        folders = [folder for day in self.days for folder in statuses.ready[day].folders]
+        folders = [*dict.fromkeys(own for day in self.days for own in statuses.ready[day].folders)]
         found = {"positive": statuses.target.positive, "task": statuses.target.task}
         data = config.data.model_copy(update={"train": folders, **found})
         train = config.train

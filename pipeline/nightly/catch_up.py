@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
+from crossfuse.pipeline.cluster.preparation import prepared_on_cluster
 from crossfuse.pipeline.config.defaults import LATEST
 from crossfuse.pipeline.config.schema import Config
 from crossfuse.pipeline.errors import InputError
@@ -58,7 +59,11 @@ class Request:
 def catch_up(request: Request, registry: Registry) -> list[Night]:
     state = request.state
     try:
-        with locked(state, request.config.nightly.lock_seconds) as confirm, ExitStack() as session:
+        with (
+            locked(state, request.config.nightly.lock_seconds) as confirm,
+            prepared_on_cluster(request.config),
+            ExitStack() as session,
+        ):
             verdicts = VerdictLog(registry)
             runner = CandidateRunner(registry, verdicts, state / "runs", session, confirm)
             return list(_CatchUp(request, runner).nights())

@@ -104,7 +104,11 @@ def _copies(day: Summary, recent: Sequence[Summary]) -> Iterator[Finding]:
     """Finds files that copy others, as when a job ran twice. Their rows would be learnt twice."""
     seen = {f.footer_digest: f for other in recent if other.date < day.date for f in other.files}
     pairs = [(file, seen.setdefault(file.footer_digest, file)) for file in day.files]
-    if copies := [(a, b) for a, b in pairs if a is not b and a.read_head() == b.read_head()]:
+    if copies := [
+        (a, b)
+        for a, b in pairs
+        if a is not b and not len(b.stored.deleted) and a.read_head() == b.read_head()
+    ]:
         rows, (copy, original) = sum(sum(file.group_rows) for file, _ in copies), copies[0]
         text = f"{rows:,} of {day.rows:,} rows are repeats: {copy.path} copies {original.path}."
         yield Finding("rows", None, "stop" if rows >= COPIED_SHARE * day.rows else "warning", text)

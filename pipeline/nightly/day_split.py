@@ -9,9 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from crossfuse.pipeline.config.schema import Config
+from crossfuse.pipeline.data.features.row_hashes import row_hashes
 from crossfuse.pipeline.data.loader.holdout import RowRange, sample_times
 from crossfuse.pipeline.data.sources.dataset import Dataset
+from crossfuse.pipeline.data.sources.sample import sample_rows
 from crossfuse.pipeline.errors import InputError
+
+SAMPLE_ROWS = 100_000
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +31,8 @@ class DayRanges(NamedTuple):
 class DaySplit:
     """Rows validate from `valid_from`, and go to the gate from `gate_from`.
 
-    A run of one epoch has no best epoch to choose, so it trains on the validation rows too.
+    A run of one epoch has no best epoch to choose, so it trains on the validation rows too. In a
+    lake table, whose files come and go, a random split is by the values of the `hashed` columns.
     """
 
     day: date
@@ -37,6 +42,7 @@ class DaySplit:
     trains_valid: bool
     layout: int
     group: str | None = None
+    hashed: tuple[str, ...] = ()
 
     @property
     def key(self) -> str:
@@ -44,15 +50,15 @@ class DaySplit:
         return (
             f"Cut(day={self.day!r}, time={self.time!r}, valid_from={self.valid_from!r}, "
             f"gate_from={self.gate_from!r}, trains_valid={self.trains_valid}, layout={self.layout})"
-            f"{self.group or ''}"
+            f"{self.group or ''}{self.hashed or ''}"
         )
 
     def fits(self, dataset: Dataset) -> bool:
         """Whether the split still picks the same rows. A random one depends on the files."""
-        return self.time is not None or self.layout == _layout(dataset)
+        return self.time is not None or bool(self.hashed) or self.layout == _layout(dataset)
 
     def ranges(self, dataset: Dataset) -> DayRanges:
-        every = RowRange(self.time, group=self.group)
+        every = RowRange(self.time, group=self.group, hashed=self.hashed)
         if self.group is not None:
             dataset = dataset.with_nulls_for([self.group])
             every = every.with_whole_groups(dataset, [self.valid_from, self.gate_from])
@@ -74,9 +80,18 @@ def split_day(day: date, dataset: Dataset, config: Config) -> DaySplit:
     if config.data.time and (by_time := _time_edges(dataset, config.data.time, shares)) is not None:
         time, edges = config.data.time, by_time
     valid_from, gate_from = edges.tolist()
-    return DaySplit(
-        day, time, valid_from, gate_from, trains_valid, _layout(dataset), config.data.group
-    )
+    is_table = dataset.files[0].stored.columns is not None
+    hashed = _telling_columns(dataset, config) if is_table and time is None else ()
+    layout, group = 0 if hashed else _layout(dataset), config.data.group
+    return DaySplit(day, time, valid_from, gate_from, trains_valid, layout, group, hashed)
+
+
+def _telling_columns(dataset: Dataset, config: Config) -> tuple[str, ...]:
+    """The features, if they tell nearly all rows apart. Equal rows would all go to one side."""
+    columns = [column for column in config.features or () if column in dataset.columns]
+    chunks = sample_rows(dataset, columns, SAMPLE_ROWS) if columns else ()
+    hashes = np.concatenate([np.empty(0, "u8"), *(row_hashes(raw, columns) for _, raw in chunks)])
+    return (*columns,) if len(np.unique(hashes)) > len(hashes) / 2 else ()
 
 
 def _time_edges(dataset: Dataset, time: str, shares: np.ndarray) -> np.ndarray | None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from crossfuse.pipeline.config.schema import Config
 from crossfuse.pipeline.data.features.target import Target
-from crossfuse.pipeline.data.sources.dataset import Dataset, open_dataset
+from crossfuse.pipeline.data.sources.dataset import Dataset
 from crossfuse.pipeline.data.sources.sample import sample_rows
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.metrics.intervals import labelled_rows
@@ -41,6 +41,7 @@ class DayStatus:
     positives: int = 0
     findings: list[Finding] = field(default_factory=list)
     shifts: list[Shift] = field(default_factory=list)
+    filter: str | None = None
 
     @property
     def stops(self) -> list[Finding]:
@@ -64,11 +65,14 @@ class DayStatuses:
         self._folder, self._config, self._features = folder / "days", config, config.features
         self.target, self.ready, self._decisions = target, ready, decisions
         self._known: dict[date, DayStatus | None] = {}
+        self._opened = lru_cache(2 * RECENT_DAYS)(lambda day: ready[day].open(config))
         self._summary = lru_cache(2 * RECENT_DAYS)(self._summarise)
         kinds = {column: feature.kind for column, feature in self._features.items()}
         accepted = sorted(map(str, filter(self.is_accepted, ready)))
         settings = [config.checks.model_dump(), kinds, target.roles, target.positive, accepted]
         settings.append(config.gate.model_dump(include={"slices", "group"}))
+        self._filter = config.data.filter
+        settings += [str(config.data.max_unusable)] if config.data.max_unusable else []
         self._settings = zlib.crc32(json.dumps(settings, sort_keys=True).encode())
 
     def __getitem__(self, day: date) -> DayStatus:
@@ -92,7 +96,7 @@ class DayStatuses:
         return cut is not None and self.is_good(cut.day) and cut.fits(self.open(cut.day))
 
     def open(self, day: date) -> Dataset:
-        return open_dataset(self.ready[day].folders)
+        return self._opened(day)
 
     def check(self, days: Iterable[date], champion: Champion | None) -> None:
         due = [day for day in days if not self.is_skipped(day) and self._stored(day) is None]
@@ -112,7 +116,7 @@ class DayStatuses:
     def mark_bad(self, error: InputError) -> bool:
         """Rereads the day that a training's error names. True if it is now marked as bad."""
         for day in filter(self.is_good, list(self._known)):
-            if any(f"{folder}/" in str(error) for folder in self.ready[day].folders):
+            if self.ready[day].is_named_in(str(error)):
                 try:
                     # The error may have been a worker's own, such as a wrong key.
                     read_whole(self.open(day), self._features)
@@ -133,7 +137,9 @@ class DayStatuses:
             return DayStatus(stamp, self._settings, findings=[_unreadable(error)])
         findings = softened(findings, self._config.checks)
         counts = summary.rows, summary.positives
-        return DayStatus(stamp, self._settings, summary.fingerprint, *counts, findings, shifts)
+        return DayStatus(
+            stamp, self._settings, summary.fingerprint, *counts, findings, shifts, self._filter
+        )
 
     def _check_signal(self, day: date, champion: Champion) -> list[Finding]:
         model, labels, logits = champion.predictor, [], []
@@ -191,7 +197,10 @@ class DayStatuses:
             with suppress(DamagedError):
                 status = read_checksummed(self._folder, f"{day}.json", DayStatus)
                 is_current = status.rows and (status.settings == self._settings or not status.stops)
-                if is_current and status.stamp == self.ready[day].stamp:
+                if is_current and (status.stamp, status.filter) == (
+                    self.ready[day].stamp,
+                    self._filter,
+                ):
                     self._known[day] = status
         return self._known[day]
 

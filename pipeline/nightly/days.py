@@ -1,6 +1,7 @@
 """Finds the days of a partitioned data set, and tells which are ready."""
 
 import hashlib
+import zlib
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,9 +11,12 @@ from zoneinfo import ZoneInfo
 from pyarrow.fs import FileInfo
 
 from crossfuse.pipeline.config.schema import Config
-from crossfuse.pipeline.data.sources.dataset import is_hidden
+from crossfuse.pipeline.data.sources.dataset import Dataset, dataset_of
+from crossfuse.pipeline.data.sources.listing import Listing, is_hidden, list_files, list_table
+from crossfuse.pipeline.data.sources.stored_file import StoredFile
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.storage.locations import Folder
+from crossfuse.pipeline.train.datasets import read_as_configured
 
 NO_MARKER = "none"
 DAY, HOUR = timedelta(days=1), timedelta(hours=1)
@@ -20,12 +24,26 @@ DAY, HOUR = timedelta(days=1), timedelta(hours=1)
 
 @dataclass(frozen=True)
 class Day:
-    """`stamp` changes with any of its files. `awaits` says why it is not ready, if it isn't."""
+    """`stamp` changes with any of its files. `awaits` says why it is not ready, if it isn't.
+
+    A lake table's day has its `table_files`, and the table's version in place of its folders.
+    """
 
     date: date
     folders: tuple[str, ...]
     stamp: str
     awaits: str | None
+    table_files: tuple[StoredFile, ...] = ()
+
+    def open(self, config: Config) -> Dataset:
+        # Stored nights know a file by every partition folder above it.
+        files = self.table_files or list_files(self.folders, named=None).files
+        name = f"{self.date} in {self.folders[0]}" if self.table_files else ", ".join(self.folders)
+        return read_as_configured(dataset_of(name, files, config.data.filter), config)
+
+    def is_named_in(self, text: str) -> bool:
+        places = [file.path for file in self.table_files] or [f"{own}/" for own in self.folders]
+        return any(place in text for place in places)
 
 
 class Calendar:
@@ -48,6 +66,8 @@ class Calendar:
 
     def days(self, now: datetime) -> dict[date, Day]:
         """Every day that has a file, in order."""
+        if table := list_table(self._root.location):
+            return self._table_days(table, now)
         files: dict[date, list[str]] = defaultdict(list)
         markers: dict[date, dict[str, bool]] = defaultdict(dict)
         marked_hours: dict[date, set[int]] = defaultdict(set)
@@ -81,6 +101,25 @@ class Calendar:
             for day in sorted(markers)
             if day >= first
         }
+
+    def _table_days(self, table: Listing, now: datetime) -> dict[date, Day]:
+        """A commit is whole, so a table needs no markers."""
+        files: dict[date, list[StoredFile]] = defaultdict(list)
+        for file in table.files:
+            names = file.partition_path.split("/")
+            tails = ("/".join(names[start:]) for start in range(len(names)))
+            if (found := next(filter(None, map(self._match, tails)), None)) is None:
+                raise InputError(
+                    f"{file.path} is in the partition {file.partition_path or '(none)'}, which has "
+                    f"no day like {self._config.pattern}. Set nightly.pattern, or partition by day."
+                )
+            files[found[1].date()].append(file)
+        days, pins = {}, (*table.pins.values(),)
+        for day in sorted(day for day in files if day >= (self._config.first_day or date.min)):
+            listed = [f"{f.path} {f.size} {zlib.crc32(f.deleted.data)}" for f in files[day]]
+            stamp = hashlib.sha256("\n".join(listed).encode()).hexdigest()[:32]
+            days[day] = Day(day, pins, stamp, self._is_early(day, now), tuple(files[day]))
+        return days
 
     def absence(self, day: date) -> str:
         return f"{self._root}/{day.strftime(self._config.pattern)} has no files"

@@ -1,13 +1,11 @@
 """Refuses a config that no night could work with, and finds the label's classes."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from datetime import date
 
 from crossfuse.pipeline.config.schema import Config
 from crossfuse.pipeline.config.training import DataConfig, OtherLabel
 from crossfuse.pipeline.data.features.target import Target
-from crossfuse.pipeline.data.sources.dataset import open_dataset
 from crossfuse.pipeline.errors import InputError, did_you_mean
 from crossfuse.pipeline.nightly.days import Day
 from crossfuse.pipeline.nightly.lineage import Champion
@@ -57,12 +55,17 @@ def check_column_names(config: Config, ready: Mapping[date, Day], night: date) -
     keys |= dict.fromkeys(config.data.labels[1:], "data.other_labels")
     others |= {config.data.weight: "data.weight", config.data.label: "data.label"}
     keys |= {column: key for column, key in others.items() if column}
-    seen: set[str] = set()
+    seen, faults = set[str](), []
     for day in _nearest(ready, night):
-        with suppress(InputError):
-            seen.update(open_dataset(day.folders).columns)
+        try:
+            seen.update(day.open(config).columns)
+        except InputError as error:
+            if "data.filter" in str(error) and not str(error).startswith("No row"):
+                faults.append(error)
         if keys.keys() <= seen:
             return
+    if faults and not seen:
+        raise faults[0]
     for column in keys:
         if seen and column not in seen:
             raise InputError(
@@ -107,7 +110,7 @@ def _find_target(
     errors = []
     for day in _nearest(ready, night):
         try:
-            return target_in(open_dataset(day.folders), config)
+            return target_in(day.open(config), config)
         except InputError as error:
             errors.append(error)
     raise errors[0]

@@ -9,6 +9,7 @@ import numpy as np
 
 from crossfuse.pipeline.data.features.kinds import FeatureConfig
 from crossfuse.pipeline.data.features.roles import check_columns
+from crossfuse.pipeline.data.features.row_hashes import contents_fingerprint
 from crossfuse.pipeline.data.features.target import Target
 from crossfuse.pipeline.data.features.watched_values import watched_values
 from crossfuse.pipeline.data.loader.split import count_split
@@ -59,7 +60,8 @@ def summarise(
     split = count_split(dataset, target)
     # A numeric label is watched as a feature is.
     watched |= {each.label: _NUMBER for each in target.each if each.is_regression}
-    stored = [column for column in watched if column in dataset.files[0].schema.names]
+    first = dataset.files[0]
+    stored = [c for c in watched if c in first.layout.types or first.partitions.get(c, "") is None]
     pieces: dict[str, list[np.ndarray]] = defaultdict(list)
     nulls, rows = dict.fromkeys(stored, 0), 0
     for file, raw in sample_rows(dataset, [target.label, *stored], SAMPLE_ROWS):
@@ -80,6 +82,8 @@ def summarise(
     }
     # With the labels, since correcting some can leave a footer as it was.
     fingerprint = f"{dataset.fingerprint}{split.labels_crc32:08x}"
+    if first.stored.columns is not None:
+        fingerprint = contents_fingerprint(dataset)
     counts, columns = (split.rows, split.positives), frozenset(dataset.columns)
     classes = [other for other in target.others if not other.is_regression]
     others = {other.label: count_split(dataset, other).positives for other in classes}

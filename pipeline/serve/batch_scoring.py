@@ -1,19 +1,27 @@
 """Scores a data set a slice of rows at a time, for `predict` and `evaluate`."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
+from crossfuse.pipeline.data.sources.chunk_size import CHUNK_ROWS
 from crossfuse.pipeline.data.sources.dataset import Dataset
-from crossfuse.pipeline.data.sources.parquet_file import CHUNK_ROWS, DataFile
+from crossfuse.pipeline.data.sources.parquet_file import DataFile
 from crossfuse.pipeline.data.sources.schema import column_families, type_change_error
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.serve.predictor import Predictor
 from crossfuse.pipeline.serve.unseen import UnseenIds
+from crossfuse.pipeline.storage.locations import Folder
 
 SLICE_ROWS = 8 * CHUNK_ROWS
+PART_ROWS = 4 * SLICE_ROWS
+
+
+# A method of `SliceScorer`, with its arguments.
+Call = tuple[Any, ...]
 
 
 class RowSlice(NamedTuple):
@@ -32,6 +40,17 @@ def slices_of(dataset: Dataset) -> Iterator[RowSlice]:
             yield RowSlice(file, group, start, min(start + SLICE_ROWS, rows))
 
 
+def parts_of(dataset: Dataset) -> Iterator[list[RowSlice]]:
+    """The slices of each file of an output folder."""
+    part, rows = [], 0
+    for row_slice in slices_of(dataset):
+        part.append(row_slice)
+        if (rows := rows + row_slice.stop - row_slice.start) >= PART_ROWS:
+            yield part
+            part, rows = [], 0
+    yield from [part] if part else []
+
+
 def output_schema(predictor: Predictor, dataset: Dataset, keep: Sequence[str]) -> pa.Schema:
     """The schema of `predict`'s output. A kept column gets the widest type that any file has."""
     none = np.empty((0, len(predictor.target.each)), np.float32)
@@ -41,7 +60,9 @@ def output_schema(predictor: Predictor, dataset: Dataset, keep: Sequence[str]) -
             raise InputError(f"--keep {column}: the model writes a column of that name. Rename it.")
         families = column_families(dataset, column)
         stored = {
-            pa.string() if column in file.partitions else file.schema.field(column).type
+            pa.scalar(file.partitions[column]).type
+            if column in file.partitions
+            else file.layout.types[column]
             for file in dataset.files
         }
         plain = [getattr(t, "value_type", t) if pa.types.is_dictionary(t) else t for t in stored]
@@ -82,6 +103,17 @@ class SliceScorer:
                 for raw, outputs in self.scored(row_slice, unseen)
             ]
         return pa.Table.from_batches(chunks), unseen.counts
+
+    def write_part(
+        self, number: int, slices: Sequence[RowSlice], schema: pa.Schema, folder: Folder
+    ) -> tuple[int, np.ndarray]:
+        """Writes the slices' output as one file. Gives its rows, and its counts of unseen ids."""
+        pieces, counts = zip(*(self.output_rows(each, schema) for each in slices), strict=True)
+        pq.write_table(
+            rows := pa.concat_tables(pieces), sink := pa.BufferOutputStream(), SLICE_ROWS
+        )
+        folder.write(f"part-{number:06}.parquet", sink.getvalue().to_pybytes())
+        return len(rows), np.sum(counts, axis=0)
 
     def _kept(self, raw: pa.RecordBatch, schema: pa.Schema) -> dict[str, pa.Array]:
         try:

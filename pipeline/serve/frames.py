@@ -11,8 +11,9 @@ import pyarrow as pa
 from crossfuse.pipeline.data.features.ids import distinct_ids
 from crossfuse.pipeline.data.features.roles import Role, check_type
 from crossfuse.pipeline.data.sources.flat import flat_columns, is_plain
-from crossfuse.pipeline.data.sources.schema import family
+from crossfuse.pipeline.data.sources.schema import family, parents
 from crossfuse.pipeline.data.sources.sizes import check_sizes
+from crossfuse.pipeline.data.sources.spark_vectors import dense_vectors, vector_fields
 from crossfuse.pipeline.errors import InputError, did_you_mean
 
 _USUAL = {
@@ -36,6 +37,8 @@ def columns_of(rows: Any, roles: Mapping[str, Role]) -> dict[str, pa.Array]:
         values = cells(name)
         if name != column:
             values = _field(values, column, column[len(name) + 1 :])
+        if role == "vector":
+            values = _without_spark_vectors(column, values)
         found[column] = _checked(column, _as_arrow(column, values), role)
     if len(set(map(len, found.values()))) > 1:
         raise InputError("The columns differ in length.")
@@ -53,11 +56,6 @@ def shaped_like(rows: Any, answers: dict[str, np.ndarray]) -> Any:
     if isinstance(rows, Sequence):
         return pa.table(answers).to_pylist()
     return answers
-
-
-def parents(column: str) -> list[str]:
-    """The structs that a column may be a field of, the nearest first."""
-    return [column[:end] for end in range(len(column) - 1, 0, -1) if column[end] == "."]
 
 
 def _opened(rows: Any) -> tuple[list[str], Callable[[str], Any]]:
@@ -103,6 +101,16 @@ def _field(structs: Any, column: str, path: str) -> Any:
         return inside(value[outer], path[len(outer) + 1 :]) if outer else value.get(path)
 
     return [inside(value, path) for value in structs]
+
+
+def _without_spark_vectors(column: str, values: Any) -> Any:
+    if not pa.types.is_struct((structs := _as_arrow(column, values)).type):
+        return structs
+    fields = dict(flat_columns(column, structs))
+    if not fields.keys() >= {f"{column}.type", f"{column}.values"}:
+        return structs
+    absent = pa.nulls(len(structs))
+    return dense_vectors(column, *(fields.get(name, absent) for name in vector_fields(column)))
 
 
 def _as_arrow(column: str, values: Any) -> pa.Array:

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from importlib import import_module
 from pathlib import Path
@@ -73,21 +73,15 @@ class ModelSpec:
         return linear_columns(self.options, self.shape, lookup)
 
     def files(self) -> dict[str, bytes]:
-        entries, arrays = encoder_entries(self.encoders)
         manifest = {
             "format": FORMAT,
             "model": effective_keys(self.options),
             "target": asdict(self.target),
-            "encoders": entries,
-            "derived": list(map(asdict, self.encoders.derived)),
             "widths": self.widths,
             "text_ids": self.text_ids,
             "defaults": self.defaults,
         }
-        return {
-            ENCODERS_FILE: safetensors.numpy.save(arrays),
-            MANIFEST: json.dumps(manifest, indent=1).encode(),
-        }
+        return encoder_files(self.encoders, manifest)
 
     @classmethod
     def read(cls, folder: Folder, code: Path | None = None) -> "ModelSpec":
@@ -98,15 +92,6 @@ class ModelSpec:
                 f"{folder} is a model of format {manifest['format']}, and this release reads "
                 f"up to format {FORMAT}. Upgrade crossfuse."
             )
-        entries = manifest["encoders"]
-        for key, array in safetensors.numpy.load(folder.read(ENCODERS_FILE)).items():
-            place, name = key.split(".")
-            entries[int(place)][name] = array
-        encoders: dict[str, Any] = dict.fromkeys(entry["column"] for entry in entries)
-        for entry in sorted(entries, key=lambda entry: "owner" in entry):
-            if "owner" in entry:
-                entry["owner"] = encoders[entry["owner"]]
-            encoders[entry["column"]] = _ENCODER_TYPES[entry.pop("type")](**entry)
         try:
             options = _options(manifest["model"], code)
         except ValidationError as error:
@@ -114,12 +99,37 @@ class ModelSpec:
             raise InputError(f"The model in {folder} can't be built: {cause}.") from None
         return cls(
             options,
-            Encoders.of(list(encoders.values()), [Derived(**made) for made in manifest["derived"]]),
+            read_encoders(manifest, folder.read(ENCODERS_FILE)),
             TypeAdapter(Target).validate_python(manifest["target"]),
             tuple(manifest["widths"]),
             tuple(manifest["text_ids"]),
             manifest.get("defaults", 1),
         )
+
+
+def encoder_files(encoders: Encoders, others: Mapping[str, Any] = {}) -> dict[str, bytes]:
+    """`others` are the manifest's further keys."""
+    entries, arrays = encoder_entries(encoders)
+    own = {"encoders": entries, "derived": [*map(asdict, encoders.derived)]}
+    manifest = {**others, **own, "spellings": encoders.spellings}
+    return {
+        ENCODERS_FILE: safetensors.numpy.save(arrays),
+        MANIFEST: json.dumps(manifest, indent=1).encode(),
+    }
+
+
+def read_encoders(manifest: dict[str, Any], arrays: bytes) -> Encoders:
+    entries = manifest["encoders"]
+    for key, array in safetensors.numpy.load(arrays).items():
+        place, name = key.split(".")
+        entries[int(place)][name] = array
+    encoders: dict[str, Any] = dict.fromkeys(entry["column"] for entry in entries)
+    for entry in sorted(entries, key=lambda entry: "owner" in entry):
+        if "owner" in entry:
+            entry["owner"] = encoders[entry["owner"]]
+        encoders[entry["column"]] = _ENCODER_TYPES[entry.pop("type")](**entry)
+    derived = [Derived(**made) for made in manifest["derived"]]
+    return Encoders.of([*encoders.values()], derived, manifest.get("spellings", {}))
 
 
 def encoder_entries(encoders: Encoders) -> tuple[list[dict[str, Any]], dict[str, np.ndarray]]:

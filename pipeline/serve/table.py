@@ -29,6 +29,7 @@ class StoredTable:
             _Matrix({block: values for block, values in blocks.items() if block.state == state})
             for state in (WEIGHTS, ROW_SCALES, COLUMN_SCALES)
         )
+        self.blocks = blocks
         self.is_int8 = any(values.dtype == np.int8 for values in blocks.values())
         self._only = next(iter(blocks.values())) if len(blocks) == 1 else None
         self.bytes = sum(values.nbytes for values in blocks.values())

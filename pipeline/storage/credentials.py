@@ -14,6 +14,14 @@ S3_VARIABLES = (
     "AWS_REGION",
     "AWS_DEFAULT_REGION",
 )
+# A key file is a path on the client. A cluster's nodes need their own, or a service account.
+GOOGLE_VARIABLES = ("STORAGE_EMULATOR_HOST", "GOOGLE_CLOUD_PROJECT")
+AZURE_VARIABLES = (
+    "AZURE_STORAGE_CONNECTION_STRING",
+    "AZURE_STORAGE_ACCOUNT_NAME",
+    "AZURE_STORAGE_ACCOUNT_KEY",
+    "AZURE_STORAGE_SAS_TOKEN",
+)
 MLFLOW_VARIABLES = (
     "MLFLOW_TRACKING_URI",
     "MLFLOW_REGISTRY_URI",
@@ -22,10 +30,10 @@ MLFLOW_VARIABLES = (
     "MLFLOW_TRACKING_TOKEN",
 )
 WEBHOOK_VARIABLE = "CROSSFUSE_WEBHOOK"
-SERVICES = (S3_VARIABLES, MLFLOW_VARIABLES, (WEBHOOK_VARIABLE,))
+SERVICES = (S3_VARIABLES, GOOGLE_VARIABLES, AZURE_VARIABLES, MLFLOW_VARIABLES, (WEBHOOK_VARIABLE,))
 # Lists further variables, by name and with commas between, that the driver hands to its workers.
 FORWARDED = "CROSSFUSE_FORWARD"
-_SECRET_NAME = re.compile("SECRET|PASSWORD|TOKEN$|KEY_ID|WEBHOOK")
+_SECRET_NAME = re.compile("SECRET|PASSWORD|TOKEN$|KEY_ID|ACCOUNT_KEY|CONNECTION_STRING|WEBHOOK")
 # Hiding a shorter value would garble ordinary words.
 _SHORTEST_SECRET = 6
 
@@ -35,7 +43,8 @@ def values_of(names: Iterable[str]) -> dict[str, str]:
 
 
 def for_workers() -> dict[str, str]:
-    return values_of([*S3_VARIABLES, *os.environ.get(FORWARDED, "").split(",")])
+    stores = *S3_VARIABLES, *GOOGLE_VARIABLES, *AZURE_VARIABLES
+    return values_of([*stores, *os.environ.get(FORWARDED, "").split(",")])
 
 
 def redacted(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Local folders and S3-compatible buckets, through pyarrow's file systems."""
+"""Local folders and buckets, through pyarrow's file systems."""
 
 import errno
 import os
@@ -6,18 +6,25 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 from pyarrow import fs
 
 from crossfuse.pipeline.errors import InputError, OutageError, RunError
 from crossfuse.pipeline.storage.local_files import atomic
+from crossfuse.pipeline.storage.stores import file_system
 
-# The pauses double from 50 ms, so a request outlasts an outage of about 50 seconds.
-S3_RETRIES = 11
-_S3_REFUSAL = re.compile(
+CATALOG_SCHEME = "iceberg://"
+_SPELLINGS = {"s3a": "s3", "s3n": "s3", "gcs": "gs", "abfss": "abfs"}
+# For each store: the mark of its errors in Arrow's text, and the settings to check.
+_STORES = {
+    "s3": ("AWS Error", "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL"),
+    "gs": ("google::cloud", "GOOGLE_APPLICATION_CREDENTIALS", "the network"),
+    "abfs": ("Azure Error|Connection|http", "the AZURE_STORAGE_* variables", "the account's name"),
+}
+_REFUSAL = re.compile(
     r"ACCESS_DENIED|ACCESS_KEY|SIGNATURE|NO_SUCH_BUCKET|ExpiredToken|HTTP status 4(?!08|29)"
+    r"|PERMISSION_DENIED|UNAUTHENTICATED|Authenticat|Authoriz|ContainerNotFound"
 )
 
 
@@ -28,66 +35,73 @@ def is_remote(location: str) -> bool:
 def absolute(location: str) -> str:
     """The same place from any working folder. Links are kept: their names may hold partitions."""
     if not is_remote(location):
-        return os.path.normpath(Path(location.removeprefix("file://")).expanduser().absolute())
+        path = re.sub("^file:(//|(?=/))", "", location)
+        return os.path.normpath(Path(path).expanduser().absolute())
+    if location.startswith(CATALOG_SCHEME):
+        return location
     scheme, _, path = location.partition("://")
-    if scheme != "s3":
-        raise InputError(f"{scheme}:// can't be read. Give a path, or s3://BUCKET/KEY.")
-    if ":" in (bucket := path.partition("/")[0]) or "@" in bucket or not bucket:
+    if (scheme := _SPELLINGS.get(scheme, scheme)) not in _STORES:
+        raise InputError(f"{scheme}:// can't be read. Give a path, or an s3://, gs:// or abfs://.")
+    if (
+        ":" in (bucket := path.partition("/")[0])
+        or ("@" in bucket and scheme != "abfs")
+        or not bucket
+    ):
         raise InputError(
-            "An S3 location is s3://BUCKET/KEY, with no host or password. Set AWS_ENDPOINT_URL, "
-            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY for those."
+            f"Such a location is {scheme}://BUCKET/KEY, with no host or password. Set "
+            f"{_STORES[scheme][1]} for those, and any endpoint in its own variable."
         )
-    return location.rstrip("/")
+    return f"{scheme}://{path.rstrip('/')}"
 
 
-def locate(location: str) -> tuple[fs.FileSystem, str]:
+def locate(location: str, waits_for_writes: bool = False) -> tuple[fs.FileSystem, str]:
     """A location's file system and path. Each process connects itself, so no job holds a key."""
     if not is_remote(location):
         return fs.LocalFileSystem(), location
-    path = location.removeprefix("s3://")
-    return _s3(path.partition("/")[0], *s3_settings()), path
+    if location.startswith(CATALOG_SCHEME):
+        raise InputError(f"{location} names a table to read, and no file or folder.")
+    scheme, _, path = location.partition("://")
+    authority, slash, key = path.partition("/")
+    return file_system(scheme, authority, waits_for_writes), authority.partition("@")[
+        0
+    ] + slash + key
 
 
-def s3_settings() -> tuple[str | None, str | None]:
-    """The S3 region and endpoint, from the environment."""
-    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-    return region, os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+def lists_subfolders(store: fs.FileSystem) -> bool:
+    """On Google's store, Arrow shows a subfolder only if an object marks it."""
+    return bool(store.type_name != "gcs")
 
 
-@cache
-def _s3(bucket: str, region: str | None, endpoint: str | None) -> fs.FileSystem:
-    return fs.S3FileSystem(
-        region=region or ("us-east-1" if endpoint else fs.resolve_s3_region(bucket)),
-        endpoint_override=endpoint,
-        retry_strategy=fs.AwsDefaultS3RetryStrategy(S3_RETRIES),
-        request_timeout=30,
-        connect_timeout=5,
-        allow_delayed_open=True,
-    )
+def located(beside: str, path: str) -> str:
+    """The location of a path that the file system of `beside` gave."""
+    if not is_remote(beside):
+        return path
+    return "/".join([*beside.split("/")[:3], *path.split("/")[1:]])
 
 
 @contextmanager
-def s3_errors(location: str) -> Iterator[None]:
+def store_errors(location: str) -> Iterator[None]:
     """Tells a refusal from an outage. Arrow raises OSError for both, with the cause in its text."""
     try:
         yield
     except OSError as error:
-        if "AWS Error" not in str(error) or isinstance(error, FileNotFoundError):
+        scheme = location.partition("://")[0]
+        mark, keys, address = _STORES.get(_SPELLINGS.get(scheme, scheme), _STORES["s3"])
+        if not re.search(mark, str(error)) or isinstance(error, FileNotFoundError):
             raise
-        if _S3_REFUSAL.search(str(error)):
+        if _REFUSAL.search(str(error)):
             raise InputError(
-                f"{location} was refused ({error}). Check the bucket's name, AWS_ACCESS_KEY_ID "
-                "and AWS_SECRET_ACCESS_KEY."
+                f"{location} was refused ({error}). Check the bucket's name, {keys}."
             ) from None
         raise OutageError(
             f"The object store doesn't answer for {location} ({error}). Check that it is up, "
-            "and AWS_ENDPOINT_URL."
+            f"and {address}."
         ) from None
 
 
 @dataclass(frozen=True)
 class Folder:
-    """A local folder or an S3 prefix. Reading a missing file raises FileNotFoundError."""
+    """A local folder or a prefix in a bucket. Reading a missing file raises FileNotFoundError."""
 
     location: str
 
@@ -116,6 +130,8 @@ class Folder:
 
     def names(self) -> list[str]:
         with self._open() as (store, path):
+            if not lists_subfolders(store):
+                return sorted({name.partition("/")[0] for name in self.files()})
             found = store.get_file_info(fs.FileSelector(path, allow_not_found=True))
         return sorted(info.base_name for info in found)
 
@@ -141,7 +157,7 @@ class Folder:
 
     @contextmanager
     def _open(self) -> Iterator[tuple[fs.FileSystem, str]]:
-        with s3_errors(self.location):
+        with store_errors(self.location):
             yield locate(self.location)
 
 

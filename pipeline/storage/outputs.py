@@ -10,7 +10,7 @@ from pathlib import Path
 from pyarrow import fs
 
 from crossfuse.pipeline.errors import InputError, RunError
-from crossfuse.pipeline.storage.locations import Folder, absolute, is_remote, locate, s3_errors
+from crossfuse.pipeline.storage.locations import Folder, absolute, is_remote, locate, store_errors
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +30,25 @@ def scratch_folder(output: str) -> Iterator[Path]:
         yield made
 
 
+@contextmanager
+def folder_of_parts(output: str) -> Iterator[Folder]:
+    """A new folder that many processes write to. It is marked when whole, and removed if not."""
+    folder = Folder(absolute(output))
+    if not is_remote(output):
+        Path(folder.location).mkdir(parents=True, exist_ok=True)
+    try:
+        yield folder
+        folder.write("_SUCCESS", b"")
+    except BaseException:
+        with suppress(RunError, InputError, OSError):
+            folder.remove()
+        raise
+
+
 def kind_of(location: str) -> str | None:
     """`file`, `folder`, or None if nothing is there or the folder is empty."""
     filesystem, path = locate(location := absolute(location))
-    with s3_errors(location):
+    with store_errors(location):
         found = filesystem.get_file_info(path).type
     if found == fs.FileType.File:
         return "file"
@@ -81,8 +96,8 @@ def _replace_in_bucket(made: Path, output: str) -> None:
 def _upload(made: Path, output: str) -> None:
     """A folder's markers go last, and a failure takes back the rest."""
     if made.is_file():
-        filesystem, path = locate(output)
-        with s3_errors(output):
+        filesystem, path = locate(output, waits_for_writes=True)
+        with store_errors(output):
             fs.copy_files(str(made), path, destination_filesystem=filesystem)
         return
     try:

@@ -25,6 +25,7 @@ _HELD_OUT = (
     "weight",
     "time",
     "group",
+    "filter",
     "valid_days",
     "test_days",
 )

@@ -9,12 +9,14 @@ from functools import cached_property
 from typing import Literal
 
 import crossfuse
+from crossfuse.pipeline.cluster.preparation import prepared_on_cluster
 from crossfuse.pipeline.config.schema import Config
 from crossfuse.pipeline.data.features.encoders import Encoders
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.storage import checksummed
 from crossfuse.pipeline.storage.locations import Folder
 from crossfuse.pipeline.tracking import artifacts, store
+from crossfuse.pipeline.train.datasets import with_pins
 from crossfuse.pipeline.train.events import Metrics
 from crossfuse.pipeline.train.prepare import CheckedData, check_data, check_task
 from crossfuse.pipeline.train.run_record import RECORD_FILE, StoredRun, runs_folder, shaping_keys
@@ -60,6 +62,7 @@ class Study:
     def __init__(self, kind: str, config: Config, restart: bool) -> None:
         self._kind = kind
         self._checked: dict[str, CheckedData] = {}
+        self._pins: dict[str, str] = {}
         self._fitted: tuple[str, Encoders] | None = None
         self.data = self._check(config)
         self.config = self.data.config
@@ -136,7 +139,8 @@ class Study:
         """Fitted once for successive trials with the same rows and fields."""
         key = checksummed.digest([data.config.data.model_dump(), repr(data.config.input_fields())])
         if self._fitted is None or self._fitted[0] != key:
-            self._fitted = key, data.fit().encoders
+            with prepared_on_cluster(data.config):
+                self._fitted = key, data.fit().encoders
         return self._fitted[1]
 
     def _check(self, config: Config) -> CheckedData:
@@ -145,7 +149,9 @@ class Study:
             raise InputError(f"train.start_from is for `train`, not `{self._kind}`. Remove it.")
         key = checksummed.digest(config.model_dump(include={"data", "features", "defaults"}))
         if key not in self._checked:
-            self._checked[key] = check_data(config)
+            with prepared_on_cluster(config):
+                self._checked[key] = check_data(with_pins(config, self._pins))
+            self._pins |= self._checked[key].pins
         data = self._checked[key]
         found = {"data": data.config.data, "features": data.config.features}
         config = config.model_copy(update=found)

@@ -4,6 +4,8 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
 from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 from torchrec.distributed.planner.proposers import GreedyProposer, UniformProposer
+from torchrec.distributed.planner.stats import NoopEmbeddingStats
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
 from torchrec.distributed.planner.types import ParameterConstraints, PlannerError
 from torchrec.distributed.types import CacheParams, ShardingPlan
@@ -28,6 +31,8 @@ from crossfuse.pipeline.tables.description import Placement, Table, floats_per_w
 # Splitting a smaller table costs more in messages than it saves in memory, and copying a larger
 # one sends all of its gradient on every step.
 SMALL_TABLE_ROWS = 4096
+# The planner's search takes time in the square of the tables. More of them are placed by size.
+SEARCHED_TABLES, SPLIT_SHARES = 64, (0.5, 0.05)
 # For the towers, the activations, the reader and saving.
 RESERVED_MEMORY_SHARE = 0.2
 # The share of a table in host memory that a GPU caches: the first of these that fits.
@@ -89,6 +94,27 @@ class _SortedEnumerator(EmbeddingEnumerator):
         return sorted(options, key=lambda o: (int(o.name[1:]), o.sharding_type, o.compute_kernel))
 
 
+class _FirstThatFits(GreedyProposer):
+    """Skips ever more of the greedy proposals, each of which changes one table, until one fits."""
+
+    _current_proposal: dict[str, int]
+    _stride, _fits = 1, False
+
+    def propose(self) -> Any:
+        return None if self._fits else super().propose()
+
+    def feedback(self, partitionable: bool, *_: Any, **__: Any) -> None:
+        self._fits = partitionable
+        for _step in range(0 if partitionable else self._stride):
+            last = self._current_proposal.copy()
+            super().feedback(partitionable)
+            if not self._current_proposal:
+                # The last proposal needs the least of a GPU's memory, so it is never skipped.
+                self._current_proposal = last if _step else {}
+                break
+        self._stride *= 2
+
+
 def unsharded_tables(tables: Sequence[Table]) -> nn.ModuleDict:
     """TorchRec's modules on the meta device. Tables are named by index, not by column."""
     collections = nn.ModuleDict()
@@ -140,25 +166,44 @@ def plan_tables(
         ddr_cap=max(int(_host_room(tables, hardware) / floats), 1),
     )
     batch_size = -(-batch_size // hardware.workers)
-    for gpu_cache in GPU_CACHES if hardware.gpu_bytes else [None]:
+    is_searched = len(tables) <= SEARCHED_TABLES
+    layouts = [tables] if is_searched else [_settled(tables, hardware, s) for s in SPLIT_SHARES]
+    for gpu_cache, layout in product(GPU_CACHES if hardware.gpu_bytes else [None], layouts):
         constraints = {
             f"t{place}": _constraints(
                 table, sharders[bool(table.sequence_fields)], hardware, table.gpu_cache or gpu_cache
             )
-            for place, table in enumerate(tables)
+            for place, table in enumerate(layout)
         }
         planner = EmbeddingShardingPlanner(
             topology=topology,
             batch_size=batch_size,
             enumerator=_SortedEnumerator(topology, batch_size, constraints),
             storage_reservation=FixedPercentageStorageReservation(RESERVED_MEMORY_SHARE),
-            proposer=[GreedyProposer(), UniformProposer()],
+            proposer=[GreedyProposer(), UniformProposer()] if is_searched else _FirstThatFits(),
             constraints=constraints,
+            stats=NoopEmbeddingStats(),
             debug=False,
         )
         with suppress(PlannerError):
             return planner.plan(unsharded_tables(tables), sharders)
     raise NoRoomError(_what_to_change(tables, config, hardware))
+
+
+def _settled(tables: Sequence[Table], hardware: Hardware, share: float) -> list[Table]:
+    """Splits by rows each table above this share of a worker's load, and keeps the others whole."""
+    most = share * sum(table.rows * table.width for table in tables) / hardware.workers
+
+    def sharding(table: Table) -> Any:
+        can_split = hardware.workers > 1 and table.rows >= SMALL_TABLE_ROWS
+        return "row_wise" if can_split and table.rows * table.width > most else "table_wise"
+
+    return [
+        replace(table, sharding=sharding(table))
+        if table.sharding == "auto" and table.width <= WIDEST_GPU_SHARD
+        else table
+        for table in tables
+    ]
 
 
 def _constraints(

@@ -11,6 +11,7 @@ import fbgemm_gpu
 import torch
 import torch.distributed as dist
 
+from crossfuse.pipeline.config.schema import Config
 from crossfuse.pipeline.data.features.encoders import Encoders
 from crossfuse.pipeline.data.loader.batch import Batch
 from crossfuse.pipeline.data.loader.reader import Reader
@@ -35,6 +36,7 @@ from crossfuse.pipeline.train.training_setup import TrainingSetup
 LOOK_STEPS = {"cpu": 10, "cuda": 50}
 # Checkpoints carry the reports, so their number must not grow with the data.
 REPORTS_PER_EPOCH = 2000
+SHUFFLE_BYTES = 256 << 20
 
 Report = Callable[[events.Event], None]
 
@@ -226,9 +228,17 @@ def _started(
 def training_reader(setup: TrainingSetup, encoders: Encoders) -> Reader:
     data, seed = setup.config.data, setup.config.train.seed
     place = dist.get_rank(), dist.get_world_size()
-    order = setup.batch_size, data.lanes, data.shuffle_rows, seed
+    order = setup.batch_size, data.lanes, shuffled_rows(setup.config, encoders), seed
     cache, is_reread = setup.config.speed.cache, setup.config.train.epochs != 1
     return Reader(setup.train, encoders, *order, *place, cache=cache, is_reread=is_reread)
+
+
+def shuffled_rows(config: Config, encoders: Encoders) -> int:
+    """`data.shuffle_rows`, or fewer if they are long. The first release's runs keep their order."""
+    ids = sum(float(table.frequencies.sum(dtype=float)) for table in encoders.tables)
+    fitting = int(SHUFFLE_BYTES / (4 * (ids + len(encoders.scaled) + len(encoders.piecewise))))
+    wanted = config.data.shuffle_rows
+    return min(wanted, fitting) if config.defaults > 1 else wanted
 
 
 def _require_finite(stage: str, loss: float | None, step: int) -> None:

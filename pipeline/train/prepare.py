@@ -1,12 +1,15 @@
 """The driver's work before any worker starts: check the data, count it, fit the encoders."""
 
+import json
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 from crossfuse.pipeline.config.defaults import with_first_encoding
 from crossfuse.pipeline.config.schema import Config
 from crossfuse.pipeline.config.training import DataConfig
+from crossfuse.pipeline.data.features.derived import Derived, sources_of
 from crossfuse.pipeline.data.features.encoders import Encoders
 from crossfuse.pipeline.data.features.fitting import fit_encoders
 from crossfuse.pipeline.data.features.growth import grow_encoders
@@ -14,18 +17,34 @@ from crossfuse.pipeline.data.features.kinds import FeatureConfig
 from crossfuse.pipeline.data.features.pretrained import Pretrained
 from crossfuse.pipeline.data.features.roles import check_columns
 from crossfuse.pipeline.data.features.shape import row_shape
+from crossfuse.pipeline.data.features.spellings import find_spellings
 from crossfuse.pipeline.data.features.target import Target, find_target, usual_loss
 from crossfuse.pipeline.data.loader.split import Split
 from crossfuse.pipeline.data.profile.columns import profile_columns
-from crossfuse.pipeline.data.sources.dataset import Dataset, open_dataset
+from crossfuse.pipeline.data.sources.dataset import Dataset, RowGroups
+from crossfuse.pipeline.data.sources.parquet_file import RowGroup
+from crossfuse.pipeline.data.sources.scans import current_answers
 from crossfuse.pipeline.data.sources.schema import column_families
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.metrics.catalog import MONITORS
-from crossfuse.pipeline.serve.model_spec import ModelSpec, lookup_widths
+from crossfuse.pipeline.serve.model_spec import (
+    ENCODERS_FILE,
+    MANIFEST,
+    ModelSpec,
+    encoder_files,
+    lookup_widths,
+    read_encoders,
+)
+from crossfuse.pipeline.storage.checksummed import digest
 from crossfuse.pipeline.train.checkpoint.warm_start import WarmStart
+from crossfuse.pipeline.train.datasets import open_splits, with_pins
 from crossfuse.pipeline.train.scaling import USUAL_BATCH
 from crossfuse.pipeline.train.splits import check_splits, count_splits, last_pass
 from crossfuse.pipeline.train.training_setup import monitor_of
+
+# Encoders are kept for a rerun only where fitting takes a while.
+REMEMBERED_ROWS, REMEMBERED_GROUPS = 1_000_000, 500
+HUGE_GROUP_ROWS = 2_000_000
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +53,8 @@ log = logging.getLogger(__name__)
 class CheckedData:
     """The counted data sets. `config` has its features, task and positive class filled in.
 
-    `last_pass` has the validation rows as they train, with `data.learn_valid`.
+    `last_pass` has the validation rows as they train, with `data.learn_valid`. `pins` has the
+    version that each lake table's location stood for.
     """
 
     config: Config
@@ -43,12 +63,13 @@ class CheckedData:
     warm_start: WarmStart | None = None
     least_batch: int = 0
     last_pass: Split | None = None
+    pins: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def monitor(self) -> str:
         return monitor_of(self.config, self.splits["train"])
 
-    @property
+    @cached_property
     def fingerprints(self) -> dict[str, str]:
         """A hash of each data set's files and labels. Labels can change under one footer."""
         checksums = {name: split.labels_crc32 for name, split in self.splits.items()}
@@ -58,6 +79,14 @@ class CheckedData:
             name: f"{dataset.fingerprint}{checksums[name]:08x}"
             for name, dataset in self.datasets.items()
         }
+
+    @property
+    def layouts(self) -> dict[str, str]:
+        """Like `fingerprints`, but a repair of some feature's values leaves these as they are."""
+        sizes = {
+            name: [(f.identity, f.group_rows) for f in d.files] for name, d in self.datasets.items()
+        }
+        return {name: digest([sizes[name], own[-8:]]) for name, own in self.fingerprints.items()}
 
     @property
     def rows(self) -> dict[str, int]:
@@ -76,17 +105,22 @@ class CheckedData:
         (fields, derived), most = config.input_fields(), config.data.fit_rows
         doing = "Looking for new ids in" if self.warm_start else "Fitting encoders on"
         log.info(f"{doing} {train.rows:,} training rows")
+        roles = sources_of({column: f.field_kind for column, f in fields.items()}, derived)
+        spellings = find_spellings(self._trained_files, roles) if config.defaults > 1 else {}
         if self.warm_start is None:
-            return self.spec(fit_encoders(train, fields, most, derived))
+            return self.spec(_remembered_fit(train, fields, most, derived, spellings))
         earlier = self.warm_start.read_spec()
-        grown = self.spec(grow_encoders(earlier.encoders, train, fields, most, derived))
+        grown = self.spec(grow_encoders(earlier.encoders, train, fields, most, derived, spellings))
         return grown if config.model.can_change_fields() else replace(grown, widths=earlier.widths)
+
+    @property
+    def _trained_files(self) -> Dataset:
+        return Dataset("train", (*dict.fromkeys(part.file for part in self.splits["train"].parts),))
 
     def spec(self, encoders: Encoders) -> ModelSpec:
         options, rows = self.config.model, [lookup.table_rows for lookup in encoders.lookups]
         widths = lookup_widths(options, encoders.shape, rows)
-        train = self.splits["train"]
-        stored = Dataset("train", tuple(part.file for part in train.parts))
+        train, stored = self.splits["train"], self._trained_files
         text_ids = tuple(
             column
             for column, role in encoders.roles.items()
@@ -96,11 +130,35 @@ class CheckedData:
         return ModelSpec(options, encoders, train.target, widths, text_ids, self.config.defaults)
 
 
-def check_data(config: Config) -> CheckedData:
-    """Refuses what the footers and the label, weight and time columns show to be wrong."""
+def _remembered_fit(
+    train: Split,
+    fields: Mapping[str, FeatureConfig],
+    most: int,
+    derived: Sequence[Derived],
+    spellings: Mapping[str, str],
+) -> Encoders:
+    """An earlier run's encoders, if they were fitted on these very rows."""
+    fit = partial(fit_encoders, train, fields, most, derived, spellings)
+    keys = [RowGroup(part.file, part.group).key for part in train.parts]
+    # Exact ids may be too many to hold a second copy of.
+    is_open = any(f.pretrained or f.encoding == "exact" for f in fields.values()) or None in keys
+    if is_open or (train.rows < REMEMBERED_ROWS and len(keys) < REMEMBERED_GROUPS):
+        return fit()
+    answers, rules = current_answers(), [train.rules_for(part.file) for part in train.parts]
+    key = answers.key("encoders", repr([keys, rules, fields, most, derived, spellings]))
+    files = answers.files("encoders", key, lambda: encoder_files(fit()))
+    return read_encoders(json.loads(files[MANIFEST]), files[ENCODERS_FILE])
+
+
+def check_data(config: Config, row_groups: Mapping[str, RowGroups] = {}) -> CheckedData:
+    """Refuses what the footers and the label, weight and time columns show to be wrong.
+
+    `row_groups` are each data set's before a repair.
+    """
+    datasets = open_splits(config, row_groups)
+    pins = {given: pin for dataset in datasets.values() for given, pin in dataset.pins.items()}
+    config = with_pins(config, pins)
     data = config.data
-    locations = {"train": data.train, "valid": data.valid, "test": data.test}
-    datasets = {name: open_dataset(paths) for name, paths in locations.items() if paths}
     if config.features is not None:
         _check_features(datasets, config.features)
     target = target_in(datasets["train"], config, [*datasets.values()][1:])
@@ -115,14 +173,29 @@ def check_data(config: Config) -> CheckedData:
         if config.defaults == 1:
             entries = {column: with_first_encoding(entry) for column, entry in entries.items()}
         features = {column: FeatureConfig.model_validate(entries[column]) for column in entries}
+        config = config.model_copy(update={"features": features})
+        datasets = open_splits(config, row_groups)
         _check_features(datasets, features)
 
     splits = count_splits(datasets, data, target)
+    _warn_of_huge_groups(datasets["train"], data.lanes)
     check_splits(splits, config)
     data = data.model_copy(update={"positive": target.positive, "task": target.task})
     config = config.model_copy(update={"features": features, "data": data})
     _check_pretrained(config)
-    return CheckedData(config, datasets, splits, last_pass=last_pass(datasets, splits, data))
+    return CheckedData(
+        config, datasets, splits, last_pass=last_pass(datasets, splits, data), pins=pins
+    )
+
+
+def _warn_of_huge_groups(dataset: Dataset, lanes: int) -> None:
+    rows, path = max((max(file.stored_rows), file.path) for file in dataset.files)
+    if rows > max(HUGE_GROUP_ROWS, 2 * dataset.rows / lanes):
+        log.warning(
+            f"{path} has a row group of {rows:,} rows. Parquet can't seek within one, so each of "
+            "the reader's lanes decodes it from its start. Row groups of about 100,000 rows start "
+            "and resume much sooner."
+        )
 
 
 def target_in(dataset: Dataset, config: Config, held_out: Sequence[Dataset] = ()) -> Target:

@@ -1,6 +1,7 @@
 """What a driver stores about its run, so that another driver can finish it."""
 
 import json
+import logging
 import uuid
 import zlib
 from collections.abc import Callable
@@ -10,6 +11,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
+
+from pydantic import ValidationError
 
 from crossfuse.pipeline.config.schema import Config
 from crossfuse.pipeline.errors import InputError, OutageError, RunError
@@ -31,7 +34,10 @@ from crossfuse.pipeline.train.training_setup import TrainingSetup
 
 RECORD_FILE = "run.json"
 _SHAPING_SPLITS = ("train", "valid")
-_LOCATIONS = ("data.train", "data.valid", "data.test")
+_FREE_KEYS = ("data.train", "data.valid", "data.test", "data.max_unusable")
+RECENT_RUNS = 10
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,11 @@ class Record:
     # The keys that still wait for the workers to be known, and the values that those gave them.
     to_scale: list[str] = field(default_factory=list)
     scaled: dict[str, Any] = field(default_factory=dict)
+    # The version that each lake table's location stood for.
+    pins: dict[str, str] = field(default_factory=dict)
+    # Once a bad value has stopped the run: each data set's row groups, and what a repair must keep.
+    row_groups: dict[str, dict[str, list[int]]] = field(default_factory=dict)
+    awaited_layouts: dict[str, str] = field(default_factory=dict)
 
     @property
     def scaled_config(self) -> dict[str, Any]:
@@ -107,6 +118,7 @@ class StoredRun:
             night,
             sorted({part.file.path.rpartition("/")[0] for part in trained}),
             to_scale=unset_keys(config),
+            pins=dict(data.pins),
         )
         run = cls(RunFolder(root, owner), record)
         try:
@@ -148,15 +160,32 @@ class StoredRun:
                 )
 
     def adopt(self, data: CheckedData) -> None:
-        """Records a resuming driver's config and data. Only the test rows may have changed."""
+        """Records a resuming driver's config and data, which must be the run's but for a repair."""
+        awaited = self.record.awaited_layouts
         for split in _SHAPING_SPLITS:
-            if self.record.fingerprints.get(split) != data.fingerprints.get(split):
+            if self.record.fingerprints.get(split) == data.fingerprints.get(split):
+                continue
+            if not awaited or awaited.get(split) != data.layouts.get(split):
+                repair = " A repair must keep the files' names, rows, labels and weights."
                 raise InputError(
                     f"data.{split} is not the data that the run was started with: files were "
                     "added, removed, renamed or rewritten. Point it at those, or start a new run."
+                    + repair
+                    * bool(awaited)
                 )
+            log.warning(f"data.{split} was repaired. The run goes on with its new values.")
+        self.record.awaited_layouts = {}
         self.record.config, self.record.fingerprints = data.config.resolved(), data.fingerprints
         self.record.rows = data.rows
+
+    def await_repair(self, data: CheckedData) -> None:
+        """Lets the next driver go on with rewritten files, after a value in one was refused."""
+        self.record.awaited_layouts = data.layouts
+        self.record.row_groups = {
+            name: {file.identity: [*file.stored_rows] for file in dataset.files}
+            for name, dataset in data.datasets.items()
+        }
+        self.save()
 
     def scale_defaults(self, config: Config, workers: int, use_gpu: bool) -> None:
         """Settles the defaults that follow the workers, unless an earlier driver did."""
@@ -210,6 +239,19 @@ def runs_folder(config: Config) -> Folder:
     return Folder(config.checkpoint.path or str(home() / "runs")) / config.name
 
 
+def unfinished_run(config: Config) -> StoredRun | None:
+    """The latest run of this config that has a checkpoint and no registered model."""
+    folder = runs_folder(config)
+    with suppress(InputError, RunError, OSError):
+        for name in [name for name in folder.names() if name[0].isdigit()][: -RECENT_RUNS - 1 : -1]:
+            with suppress(InputError, ValidationError):
+                run = StoredRun.open(str(folder / name))
+                run.check_same_model(config)
+                if run.record.model_uri is None and run.folder.checkpoints.names():
+                    return run
+    return None
+
+
 def shaping_keys(settings: Config) -> dict[str, Any]:
     """The keys that decide what is learnt. The others may change when a run is resumed."""
     config = settings.resolved()
@@ -221,4 +263,4 @@ def shaping_keys(settings: Config) -> dict[str, Any]:
         for column, feature in features.items():
             shaping = feature.keys() - {"sharding", "gpu_cache"}
             keys |= {f"features.{column}.{key}": feature[key] for key in sorted(shaping)}
-    return {key: value for key, value in keys.items() if key not in _LOCATIONS}
+    return {key: value for key, value in keys.items() if key not in _FREE_KEYS}

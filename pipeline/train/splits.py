@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from crossfuse.pipeline.config.schema import Config
 from crossfuse.pipeline.config.training import DataConfig
 from crossfuse.pipeline.data.features.target import Target
 from crossfuse.pipeline.data.loader.holdout import RowRange, last_day, sample_times, start_of_latest
-from crossfuse.pipeline.data.loader.split import Recency, Split, count_split
+from crossfuse.pipeline.data.loader.split import Recency, Split, count_split, counted
 from crossfuse.pipeline.data.sources.dataset import Dataset
+from crossfuse.pipeline.data.sources.scans import current_answers
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.metrics.catalog import GROUP_METRICS
 
@@ -25,18 +27,28 @@ def count_splits(
 ) -> dict[str, Split]:
     train = datasets["train"]
     targets = {name: target.for_scoring(datasets[name]) for name in datasets if name != "train"}
-    ranges = row_ranges(train, data)
+    ranges, recency = _remembered_ranges(train, data)
     trained = ranges.pop("train")
-    recency = recency_of(train, data, trained.high if trained.in_days else np.inf)
     is_all = trained.low == -np.inf and trained.high == np.inf
-    splits = {
-        "train": count_split(
-            train, target, None if is_all else trained, data.keep_negatives, recency
-        )
-    }
-    splits |= {name: count_split(train, target, rows) for name, rows in ranges.items()}
+    own = {"train": Split(target, None if is_all else trained, data.keep_negatives, recency)}
+    own |= {name: Split(target, rows) for name, rows in ranges.items()}
+    splits = dict(zip(own, counted(train, [*own.values()]), strict=True))
     splits |= {name: count_split(datasets[name], targets[name]) for name in targets}
     return {name: splits[name] for name in ("train", "valid", "test") if name in splits}
+
+
+def _remembered_ranges(
+    dataset: Dataset, data: DataConfig
+) -> tuple[dict[str, RowRange], Recency | None]:
+    answers, rows = current_answers(), data.time and dataset.key
+    key = answers.key("ranges", rows, repr(data)) if rows else None
+    if (found := answers.get(key)) is None:
+        ranges = row_ranges(dataset, data)
+        recency = recency_of(dataset, data, ranges["train"].high if data.counts_days else np.inf)
+        found = answers.put(
+            key, [{n: vars(r) for n, r in ranges.items()}, recency and vars(recency)]
+        )
+    return TypeAdapter(tuple[dict[str, RowRange], Recency | None]).validate_python(found)
 
 
 def last_pass(
@@ -80,7 +92,7 @@ def recency_of(dataset: Dataset, data: DataConfig, end: float = np.inf) -> Recen
         return None
     # Counted from the very latest row, one wrong date would take all the others' weight.
     days = sample_times(dataset, data.time, in_days=True).clip(min=0)
-    end = min(end, np.floor(np.quantile(days, 0.99)) + 1)
+    end = min(end, float(np.floor(np.quantile(days, 0.99))) + 1)
     return Recency(data.time, end, data.half_life_days)
 
 

@@ -85,3 +85,11 @@ def test_an_output_in_a_bucket_outlives_a_replacement_that_fails(workload, tmp_p
     publish(made, str(output))
     assert [*Folder(f"{DATA}/replaced").files()] == ["output/part-0"]
     assert output.read("part-0") == b"new"
+
+
+def test_the_workers_write_a_folder_s_parts(workload, undisturbed):
+    output = ["-o", f"{DATA}/parts/", "--keep", "price", "--workers", "2"]
+    submitted(workload, "predict", undisturbed.result["model_uri"], f"{DATA}/test.parquet", *output)
+    assert Folder(f"{DATA}/parts").names() == ["_SUCCESS", "part-000000.parquet"]
+    written = pq.read_table(io.BytesIO(Folder(f"{DATA}/parts").read("part-000000.parquet")))
+    assert written["price"].equals(workload.test_rows["price"])

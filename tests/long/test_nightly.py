@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from deltalake import DeltaTable, write_deltalake
 from nights import Days, ancestry, day, learnt_days, with_column
 from samples import reviews
 from training import train
@@ -29,6 +30,7 @@ from crossfuse.pipeline.storage.local_files import home
 from crossfuse.pipeline.storage.locations import Folder
 from crossfuse.pipeline.storage.lock import locked
 from crossfuse.pipeline.tracking.aliases import Registry
+from crossfuse.pipeline.tracking.registry import open_model
 
 ROWS = 10_000
 SMALL = ["model.hidden_layers=[32]", "train.epochs=1", "train.batch_size=256"]
@@ -381,6 +383,45 @@ def test_a_numeric_label_a_second_label_and_a_text_go_through_the_nights(team):
     assert "0.00% of 'click' is positive" in team.night(3, *options).reason
     write(4)
     assert team.night(4, *options, "features.price=null").nights[-1].start == "full"
+
+
+def test_a_full_retrain_picks_a_numeric_label_s_loss_anew(team):
+    for number in (1, 2):
+        rows = team.clicks(number)
+        team.write(
+            number,
+            rows.append_column(
+                "spend", [rows["click"].to_numpy() * 2.5 * (1 + np.arange(ROWS) % 20)]
+            ),
+        )
+    options = ["data.label=[click,spend]", "data.positive=null"]
+    first = team.night(1, *options, "defaults=1")
+    second = team.night(2, *options, full=True).nights[0]
+    losses = []
+    for night in (first, second):
+        with open_model(night.model_uri) as model:
+            losses.append(model.target.others[0].loss)
+    assert losses == ["squared", "tweedie"]
+
+
+def test_a_table_s_partitions_are_its_days_and_compaction_is_no_rewrite(team, tmp_path):
+    table, weights = tmp_path / "table", []
+
+    def night(number):
+        rows = team.clicks(number).append_column("date", [[day(number)] * ROWS])
+        for half in (rows[:4000], rows[4000:]):
+            write_deltalake(table, half, mode="append", partition_by=["date"])
+        weights.extend(rows["weight"].cast("float32").to_pylist())
+        return team.statuses(number, f"data.train={table}", "data.time=null")
+
+    assert night(1) == [(1, "promoted", "full")]
+    assert DeltaTable(table).optimize.compact()["numFilesRemoved"] == 2
+    assert night(2) == [(2, "promoted", "warm")]
+    learnt = sorted(weight for run in team.trained for weight in run)
+    assert learnt[:ROWS] == weights[:ROWS]
+    assert len(learnt) == len({*learnt}) == pytest.approx(1.8 * ROWS, rel=0.02)
+    DeltaTable(table).delete(f"weight < {weights[50]}")
+    assert night(3)[0][::2] == (3, "full")
 
 
 def test_a_day_with_too_few_rows_is_rejected(team):

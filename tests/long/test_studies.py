@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from samples import click_config, make_setup
+from samples import click_config, make_setup, request_config
 from training import train
 
 import crossfuse
@@ -93,6 +93,22 @@ def test_an_interrupted_comparison_goes_on_and_equals_plain_runs(shared, monkeyp
     assert load_config(pasted[0], pasted[1:]).model.type == best.model
     assert entries["lr"].ignored_keys == ["model.embedding_dim", "model.hidden_layers"]
     assert crossfuse.compare(shared.config, SHORT, **options) == result
+
+
+@pytest.mark.parametrize("loss", ["tweedie", "log"])
+def test_trees_take_the_config_s_loss_and_learn_the_validation_rows_last(tmp_path, loss):
+    config = request_config(tmp_path, 60, label="spend", loss=loss, task="regression")
+
+    def measured(*overrides):
+        (trees,) = crossfuse.compare(config, overrides, models="trees", seeds=1).entries
+        metrics = connect().get_run(trees.run_ids[0]).data.metrics
+        return metrics["valid_rmse"], metrics["test_rmse"]
+
+    plain, squared, refitted = map(
+        measured, ["name=a", "data.loss=squared", "data.learn_valid=true"]
+    )
+    assert plain[0] == refitted[0] != squared[0] == pytest.approx(plain[0], rel=0.2)
+    assert plain[1] != refitted[1]
 
 
 def test_a_comparison_on_two_workers_without_test_rows(shared):

@@ -1,7 +1,7 @@
 """Fitted encoders: raw columns to table rows and scaled numbers, in training and serving alike."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -17,6 +17,7 @@ from crossfuse.pipeline.data.features.lists import list_items
 from crossfuse.pipeline.data.features.numbers import as_floats, comparable, signed_log
 from crossfuse.pipeline.data.features.roles import Role
 from crossfuse.pipeline.data.features.shape import row_shape
+from crossfuse.pipeline.data.features.spellings import respelled
 from crossfuse.pipeline.data.sources.schema import family
 
 # Every table starts with these two rows.
@@ -211,16 +212,25 @@ Encoder = TableEncoder | ScaledEncoder
 
 @dataclass(frozen=True)
 class Encoders:
+    """`spellings` has the raw columns in which text stands for a number or for bytes."""
+
     lookups: tuple[TableEncoder, ...]
     scaled: tuple[ScaledEncoder, ...]
     derived: tuple[Derived, ...] = ()
+    spellings: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, encoders: Sequence[Encoder], derived: Sequence[Derived] = ()) -> "Encoders":
+    def of(
+        cls,
+        encoders: Sequence[Encoder],
+        derived: Sequence[Derived] = (),
+        spellings: Mapping[str, str] = {},
+    ) -> "Encoders":
         return cls(
             tuple(encoder for encoder in encoders if isinstance(encoder, TableEncoder)),
             tuple(encoder for encoder in encoders if isinstance(encoder, ScaledEncoder)),
             tuple(derived),
+            dict(spellings),
         )
 
     @property
@@ -253,7 +263,7 @@ class Encoders:
 
     def encode(self, raw: Columns) -> pa.RecordBatch:
         """Columns named by their place: the lookups, the scaled numbers, and the positions."""
-        columns = with_derived(raw, self.derived)
+        columns = with_derived(respelled(raw, self.spellings), self.derived)
         is_few = 0 < len(columns[self.all[0].column]) <= FEW_ROWS
         together = self._encode_together(columns) if is_few else {}
         arrays = [

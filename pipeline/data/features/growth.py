@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfuse.pipeline.data.features import encoders
-from crossfuse.pipeline.data.features.derived import Derived
+from crossfuse.pipeline.data.features.derived import Derived, sources_of
 from crossfuse.pipeline.data.features.fitting import TrainingRows, fit_encoders
 from crossfuse.pipeline.data.features.kinds import MAX_TABLE_ROWS, FeatureConfig
 
@@ -21,6 +21,7 @@ def grow_encoders(
     features: Mapping[str, FeatureConfig],
     max_rows: int,
     derived: Sequence[Derived],
+    spellings: Mapping[str, str] = {},
 ) -> encoders.Encoders:
     """Bins and scalers stay as they are, vocabularies take in new ids, and new columns are fit."""
     kept = {e.column: e for e in earlier.all if e.column in features}
@@ -34,7 +35,12 @@ def grow_encoders(
             size = _grown_size(encoder, features[column].size)
             to_fit[column] = features[column].model_copy(update={"size": size})
 
-    grown = kept | {e.column: e for e in fit_encoders(split, to_fit, max_rows, derived).all}
+    # Ids that are already known must keep their keys.
+    spellings = {c: s for c, s in spellings.items() if c not in earlier.roles} | {
+        **earlier.spellings
+    }
+    fitted = fit_encoders(split, to_fit, max_rows, derived, spellings)
+    grown = kept | {encoder.column: encoder for encoder in fitted.all}
     for column, fresh in grown.items():
         if isinstance(old := kept.get(column), encoders.VocabularyEncoder):
             assert isinstance(fresh, encoders.VocabularyEncoder)
@@ -42,7 +48,9 @@ def grow_encoders(
     for column, fresh in grown.items():
         if isinstance(fresh, encoders.SharedEncoder):
             grown[column] = replace(fresh, owner=grown[fresh.owner.column])  # type: ignore[arg-type]
-    return encoders.Encoders.of([grown[column] for column in features], derived)
+    read = sources_of({column: f.field_kind for column, f in features.items()}, derived)
+    spellings = {column: spelling for column, spelling in spellings.items() if column in read}
+    return encoders.Encoders.of([grown[column] for column in features], derived, spellings)
 
 
 def has_same_fields(earlier: encoders.Encoders, features: Mapping[str, FeatureConfig]) -> bool:

@@ -1,6 +1,6 @@
 """Checks that each column has a type that its role accepts: a kind of feature, a label or so on."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Literal
 
 import pyarrow as pa
@@ -46,12 +46,16 @@ def check_columns(dataset: Dataset, roles: Mapping[str, Role]) -> None:
         )
     for column, role in roles.items():
         families = schema.column_families(dataset, column)
-        if not any(families.keys() <= together for together in _ROLES[role][1]):
+        if not are_compatible(families, role):
             if len(families) > 1:
                 raise schema.type_change_error(column, families)
             (file,) = families.values()
             with file.named_in_errors():
                 check_type(column, file.schema.field(column).type, role)
+
+
+def are_compatible(families: Collection[str], role: Role) -> bool:
+    return any({*families} <= together for together in _ROLES[role][1])
 
 
 def fits(dtype: pa.DataType, role: Role) -> bool:

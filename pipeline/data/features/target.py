@@ -3,8 +3,8 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +14,9 @@ from crossfuse.pipeline.data.features.ids import Keys, distinct_ids, row_keys
 from crossfuse.pipeline.data.features.numbers import as_floats
 from crossfuse.pipeline.data.features.roles import Role, check_columns
 from crossfuse.pipeline.data.sources.dataset import Dataset
-from crossfuse.pipeline.data.sources.parquet_file import DataFile
+from crossfuse.pipeline.data.sources.parquet_file import RowGroup
 from crossfuse.pipeline.data.sources.sample import sample_rows
+from crossfuse.pipeline.data.sources.scans import scan
 from crossfuse.pipeline.data.sources.schema import column_families, family
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.metrics.catalog import Loss, Task
@@ -23,6 +24,7 @@ from crossfuse.pipeline.metrics.catalog import Loss, Task
 _SYNONYMS = {"true": "1", "yes": "1", "1.0": "1", "false": "0", "no": "0", "0.0": "0"}
 _AS_NUMBER = "For a regression, store it as numbers, and set data.task or `init --task regression`."
 SAMPLE_ROWS, MOST_CLASS_NUMBERS, MAX_LABEL = 100_000, 10, 1e30
+FIRST_GROUPS = 64
 # A share of the rows, and a standard deviation over the mean.
 OFTEN_ZERO, HEAVY_TAIL = 0.5, 2.0
 
@@ -171,19 +173,27 @@ def usual_loss(dataset: Dataset, label: str, held_out: Sequence[Dataset] = ()) -
 
     It must never be negative, in the `held_out` rows either.
     """
-    totals = np.zeros(4)
+    moments = []
     for rows in (dataset, *held_out):
         check_columns(rows, {label: "numeric label"})
-        for file, raw in rows.chunks([label]):
-            with file.named_in_errors():
-                numbers = _numeric_labels(Target(label, None, None, may_be_null=True), raw[label])
-            if (numbers < 0).any():
-                return "squared"
-            own = numbers[~np.isnan(numbers) & (rows is dataset)]
-            totals += np.array([len(own), (own == 0).sum(), own.sum(), own @ own])
+        moments.append(scan(partial(_moments, label), rows.groups(), lambda _: f"moments {label}"))
+    if any(negatives for own in moments for negatives, *_ in own):
+        return "squared"
+    totals = np.sum(moments[0], axis=0)[1:]
     zeros, mean, square = totals[1:] / max(totals[0], 1)
     is_skewed = zeros >= OFTEN_ZERO or square - mean**2 > (HEAVY_TAIL * mean) ** 2
     return "tweedie" if is_skewed else "squared"
+
+
+def _moments(label: str, rows: RowGroup) -> list[float]:
+    """How many numbers are negative, present and zero, their sum, and that of their squares."""
+    totals = np.zeros(5)
+    with rows.file.named_in_errors():
+        for raw in rows.chunks([label]):
+            own = _numeric_labels(Target(label, None, None, may_be_null=True), raw[label])
+            own = own[~np.isnan(own)]
+            totals += np.array([(own < 0).sum(), len(own), (own == 0).sum(), own.sum(), own @ own])
+    return [*totals.tolist()]
 
 
 def _is_numeric(dataset: Dataset, label: str) -> bool:
@@ -214,15 +224,21 @@ def _numeric_labels(target: Target, values: pa.Array) -> NDArray[np.float64]:
 def _find_classes(
     dataset: Dataset, label: str, positive: str | None, may_be_null: bool
 ) -> tuple[str, str]:
-    """Reads the whole column. Unless named, the positive class is 1, true or yes, or the rarer."""
+    """Unless named, the positive class is 1, true or yes, or else the rarer.
+
+    Only the last needs the whole column. Counting the splits refuses a third class in any row.
+    """
     counts: Counter[str] = Counter()
-    with ThreadPoolExecutor(8) as pool:
-        groups = dataset.groups()
-        found = pool.map(lambda group: _count_classes(label, may_be_null, *group), groups)
-        for (file, _), group_counts in zip(groups, found, strict=True):
+    groups, question = dataset.groups(), f"classes {label} {may_be_null}"
+    for some in (groups[:FIRST_GROUPS], groups[FIRST_GROUPS:]):
+        found = scan(partial(_count_classes, label, may_be_null), some, lambda _: question)
+        for (file, _), group_counts in zip(some, found, strict=True):
             counts.update(group_counts)
             with file.named_in_errors():
                 _refuse_third_class(label, counts)
+        meanings = {*map(_meaning, counts)}
+        if len(counts) == len(meanings) == 2 and _meaning(positive or "1") in meanings:
+            break
 
     spelling = {_meaning(value): value for value, _ in reversed(counts.most_common())}
     if len(spelling) < 2:
@@ -244,10 +260,10 @@ def _find_classes(
     return chosen, other
 
 
-def _count_classes(label: str, may_be_null: bool, file: DataFile, group: int) -> Counter[str]:
+def _count_classes(label: str, may_be_null: bool, rows: RowGroup) -> Counter[str]:
     counts: Counter[str] = Counter()
-    with file.named_in_errors():
-        for chunk in file.read(group, [label]):
+    with rows.file.named_in_errors():
+        for chunk in rows.chunks([label]):
             classes, places = _classes(label, chunk[label], may_be_null)
             counts.update(dict(zip(classes, np.bincount(places).tolist(), strict=True)))
             del counts[""]

@@ -70,7 +70,7 @@ class RowCache:
 
         A file is named after everything that decides its contents, so none is ever stale.
         """
-        source = part.file.path, part.file.footer_digest, part.file.modified(), part.group
+        source = part.file.view, part.file.modified(), part.group
         name = _digest((*source, part.label, self.split.range_of(part.file)))
         path = self.folder / self._recipe / f"{name}.arrow"
         with suppress(OSError, pa.ArrowInvalid):

@@ -3,10 +3,11 @@
 Knowing each row group's exact count lets every worker work out the same steps on its own.
 """
 
+import hashlib
 import zlib
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cache, lru_cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,9 @@ from crossfuse.pipeline.data.features.target import Target
 from crossfuse.pipeline.data.features.times import as_days
 from crossfuse.pipeline.data.loader.holdout import ChosenRows, Holdout, RowRange
 from crossfuse.pipeline.data.sources.dataset import Dataset
-from crossfuse.pipeline.data.sources.parquet_file import DataFile
+from crossfuse.pipeline.data.sources.parquet_file import DataFile, RowGroup
+from crossfuse.pipeline.data.sources.scans import scan
+from crossfuse.pipeline.data.sources.stored_file import StoredFile
 
 # Positives that come in runs this long on average show a row group sorted by label.
 SORTED_RUN_ROWS = 64
@@ -30,6 +33,10 @@ class Part:
     group: int
     rows: int
     label: bool | None = None
+
+    @property
+    def stored(self) -> StoredFile:
+        return self.file.stored
 
 
 @dataclass(frozen=True)
@@ -80,6 +87,20 @@ class Split:
     def stratum_rows(self) -> list[int]:
         return [sum(part.rows for part in parts) for parts in self.strata]
 
+    @property
+    def columns(self) -> list[str]:
+        """Those that choose, label and weigh the rows."""
+        chosen = self.chosen.columns if self.chosen else ()
+        return [*self.target.roles, *chosen, *([self.recency.time] if self.recency else [])]
+
+    def without_parts(self) -> "Split":
+        """All that a task needs to read a part."""
+        return replace(self, strata=())
+
+    def rules_for(self, file: DataFile) -> str:
+        """A hash of all that decides this file's rows, labels and weights."""
+        return _digest(self.target, self.range_of(file), self.keep_negatives, self.recency)
+
     def is_constant(self, label: int) -> bool:
         """Whether a label is the same in every row that has weight, as far as float32 can tell."""
         if self.target.each[label].is_regression:
@@ -94,25 +115,28 @@ class Split:
         self, part: Part, columns: Sequence[str], long_rows: int = 0
     ) -> Iterator[pa.RecordBatch]:
         """The part's raw rows, with the given columns and the target's."""
-        needed = [*columns, *self.target.roles, *(self.chosen.columns if self.chosen else ())]
-        needed += [self.recency.time] if self.recency else []
         first_row = sum(part.file.group_rows[: part.group])
 
         def kept(chunk: pa.RecordBatch) -> pa.RecordBatch:
             nonlocal first_row
-            keep = np.ones(len(chunk), bool)
-            if self.chosen is not None:
-                keep &= self.chosen.holds(part.file, first_row, chunk)
-            if part.label is not None:
-                keep &= self.target.labels(chunk) == part.label
-            if self.keep_negatives < 1:
-                # Salted, so that it is independent of the holdout's sampling.
-                draws = random_per_row(f"negatives of {part.file.identity}", first_row, len(chunk))
-                keep &= self.target.labels(chunk) | (draws < self.keep_negatives)
             first_row += len(chunk)
-            return chunk if keep.all() else chunk.filter(keep)
+            return self.kept(part, first_row - len(chunk), chunk)
 
-        return filter(len, map(kept, part.file.read(part.group, needed, long_rows)))
+        return filter(
+            len, map(kept, part.file.read(part.group, [*columns, *self.columns], long_rows))
+        )
+
+    def kept(self, part: Part, first_row: int, chunk: pa.RecordBatch) -> pa.RecordBatch:
+        keep = np.ones(len(chunk), bool)
+        if self.chosen is not None:
+            keep &= self.chosen.holds(part.file, first_row, chunk)
+        if part.label is not None:
+            keep &= self.target.labels(chunk) == part.label
+        if self.keep_negatives < 1:
+            # Salted, so that it is independent of the holdout's sampling.
+            draws = random_per_row(f"negatives of {part.file.identity}", first_row, len(chunk))
+            keep &= self.target.labels(chunk) | (draws < self.keep_negatives)
+        return chunk if keep.all() else chunk.filter(keep)
 
     def sample(self, max_rows: int) -> list[Part]:
         """Evenly spaced row groups with about `max_rows` rows."""
@@ -135,12 +159,28 @@ def count_split(
     keep_negatives: float = 1.0,
     recency: Recency | None = None,
 ) -> Split:
-    """Counts a split's rows. It reads the label, weight and time, so it refuses bad ones early."""
-    split = Split(target, chosen, keep_negatives, recency)
-    groups = [Part(file, group, file.group_rows[group]) for file, group in dataset.groups()]
-    with ThreadPoolExecutor(8) as pool:
-        counts = np.array(list(pool.map(lambda part: _count(split, part), groups)))
+    return counted(dataset, [Split(target, chosen, keep_negatives, recency)])[0]
 
+
+def counted(dataset: Dataset, splits: Sequence[Split]) -> list[Split]:
+    """Counts the splits' rows in one pass, and so refuses a bad label, weight or time early."""
+    groups = dataset.groups()
+
+    @cache
+    def question(file: DataFile) -> str:
+        return f"count {[split.rules_for(file) for split in splits]}"
+
+    counts = np.array(scan(partial(_count_each, splits), groups, lambda rows: question(rows.file)))
+    parts = [Part(*rows, rows.rows) for rows in groups]
+    return [_with_counts(split, parts, counts[:, place]) for place, split in enumerate(splits)]
+
+
+@lru_cache(maxsize=16)
+def _digest(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()
+
+
+def _with_counts(split: Split, groups: list[Part], counts: np.ndarray) -> Split:
     in_order, sorted_positives = [], []
     tallies = counts[:, :3].astype(int).tolist()
     for part, (rows, positives, runs) in zip(groups, tallies, strict=True):
@@ -164,23 +204,35 @@ def count_split(
     )
 
 
-def _count(split: Split, part: Part) -> np.ndarray:
-    """Rows, positives, their runs, each label's weight, sum and squares, and a checksum."""
+def _count_each(splits: Sequence[Split], rows: RowGroup) -> list[list[float]]:
+    columns = [column for split in splits for column in split.columns]
+    totals = np.zeros((len(splits), 3 + 3 * len(splits[0].target.each)))
+    checksums, first_row = [(0, 0)] * len(splits), sum(rows.file.group_rows[: rows.group])
+    with rows.file.named_in_errors():
+        for raw in rows.chunks(columns):
+            for place, split in enumerate(splits):
+                if len(chunk := split.kept(Part(*rows, 0), first_row, raw)):
+                    found, checksums[place] = _count(split, chunk, *checksums[place])
+                    totals[place] += found
+            first_row += len(raw)
+    return [[*own, a ^ b] for own, (a, b) in zip(totals.tolist(), checksums, strict=True)]
+
+
+def _count(
+    split: Split, chunk: pa.RecordBatch, label_crc: int, weight_crc: int
+) -> tuple[list[float], tuple[int, int]]:
+    """Rows, positives, their runs, each label's weight, sum and squares, and two checksums."""
     target = split.target
     is_logged = [each.loss == "log" for each in target.each]
-    totals, label_crc, weight_crc = np.zeros(3 + 3 * len(target.each)), 0, 0
-    with part.file.named_in_errors():
-        for chunk in split.read(part, []):
-            labels = target.all_labels(chunk).astype(float)
-            label_crc = zlib.crc32(labels.tobytes(), label_crc)
-            weight_crc = zlib.crc32(target.weights(chunk).astype(float).tobytes(), weight_crc)
-            hits = (labels[:, 0] > 0) & (not target.is_regression)
-            runs = hits[0] + np.count_nonzero(hits[1:] & ~hits[:-1])
-            weights = split.weights(chunk).astype(float)[:, None] * ~np.isnan(labels)
-            # For the further labels, a negative that is kept stands for those that were dropped.
-            weights[~hits, 1:] /= split.keep_negatives
-            labels = np.nan_to_num(labels)
-            labels[:, is_logged] = np.log1p(labels[:, is_logged])
-            moments = np.hstack([weights, labels * weights, labels**2 * weights])
-            totals += len(chunk), hits.sum(), runs, *moments.sum(0)
-    return np.append(totals, label_crc ^ weight_crc)
+    labels = target.all_labels(chunk).astype(float)
+    label_crc = zlib.crc32(labels.tobytes(), label_crc)
+    weight_crc = zlib.crc32(target.weights(chunk).astype(float).tobytes(), weight_crc)
+    hits = (labels[:, 0] > 0) & (not target.is_regression)
+    runs = hits[0] + np.count_nonzero(hits[1:] & ~hits[:-1])
+    weights = split.weights(chunk).astype(float)[:, None] * ~np.isnan(labels)
+    # For the further labels, a negative that is kept stands for those that were dropped.
+    weights[~hits, 1:] /= split.keep_negatives
+    labels = np.nan_to_num(labels)
+    labels[:, is_logged] = np.log1p(labels[:, is_logged])
+    moments = np.hstack([weights, labels * weights, labels**2 * weights])
+    return [len(chunk), hits.sum(), runs, *moments.sum(0)], (label_crc, weight_crc)

@@ -81,6 +81,12 @@ class SampledColumn:
     def _as_numeric(self, named_as_id: bool) -> ColumnProfile:
         numbers = self._numbers()
         present = numbers[~np.isnan(numbers)]
+        # No measure is so large, and floats can't tell such neighbours apart.
+        is_huge = (np.abs(present) >= 2**53).sum() > len(present) / 2
+        if is_huge and set(self.families) == {"integer"} and not _TIME_NAME.search(self.name):
+            ids = self._ids()
+            codes = as_floats(self.name, ids.dictionary_encode().indices)
+            return self._unless_leaking(self._as_ids("id", ids), codes)
         if len(present) == 0 or (len(present) == len(numbers) and present.min() == present.max()):
             return self._constant({"kind": "number"})
         times = present[present != 0]
@@ -126,7 +132,7 @@ class SampledColumn:
         lengths = np.concatenate([list_items(raw[self.name])[1] for _, raw in self.sample])
         sizes = np.unique(lengths[lengths > 0])
         is_fixed = pa.types.is_fixed_size_list(
-            next(iter(self.families.values())).schema.field(self.name).type
+            next(iter(self.families.values())).layout.types[self.name]
         )
         is_whole = stored <= {"list of integer", "list of boolean"}
         named_as_ids = _ID_NAME.search(self.name.removesuffix("s"))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from crossfuse.pipeline.data.features.column_types import with_guessed_types, with_types
 from crossfuse.pipeline.data.features.roles import Role, check_columns
 from crossfuse.pipeline.data.features.target import Target
 from crossfuse.pipeline.data.profile.column_profile import ColumnProfile, SampledColumn
@@ -24,6 +25,7 @@ class Profile:
     """Each column's entry, and the columns that seem to be the rows' time and their group."""
 
     columns: list[ColumnProfile]
+    typed: Dataset
     time: Found | None = None
     group: Found | None = None
 
@@ -47,10 +49,14 @@ def profile_columns(
             raise InputError(f"{dataset.name} has no column {column!r}.{hint}")
     for column in {*kinds, *keep} & {*ignore, *target.roles}:
         raise InputError(f"{column!r} can't be a feature, as it is a label, the group or left out.")
+    wanted = {*dataset.own_columns, *kinds, *keep}
+    candidates = [name for name in dataset.columns if name in wanted]
+    unknown = [c for c in candidates if c not in (*target.roles, *ignore, *kinds)]
+    dataset = with_guessed_types(with_types(dataset, kinds), unknown)
     check_columns(dataset, kinds)
     # pandas stores a shuffled frame's index, which gives away how the rows were once sorted.
     indexes = [name for name in dataset.columns if _PANDAS_INDEX.fullmatch(name)]
-    columns = [name for name in dataset.columns if name not in (*target.roles, *ignore, *indexes)]
+    columns = [name for name in candidates if name not in (*target.roles, *ignore, *indexes)]
     families = {column: column_families(dataset, column) for column in columns}
     usable = [c for c in columns if not any(f.endswith("other") for f in families[c])]
     sample = list(sample_rows(dataset, [target.label, *usable, *filter(None, [time])], SAMPLE_ROWS))
@@ -79,4 +85,4 @@ def profile_columns(
     if not any(profile.feature for profile in profiles):
         reasons = "".join(f"; {profile.column!r} is {profile.note}" for profile in profiles[:5])
         raise InputError(f"{dataset.name} has no column to learn from{reasons}. Add some.")
-    return Profile(profiles, found_time, group)
+    return Profile(profiles, dataset, found_time, group)

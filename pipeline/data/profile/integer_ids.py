@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from crossfuse.pipeline.data.features.fitting import fit_bins
+from crossfuse.pipeline.data.features.fitters import fit_bins
 from crossfuse.pipeline.data.features.kinds import COMMON_VALUE_COUNT
 
 MIN_DISTINCT, LEAST_MEAN_COUNT = 200, 3

@@ -1,52 +1,82 @@
-"""Finds a data set's Parquet files and reads their footers."""
+"""A data set: its files, with their footers read and their live rows counted."""
 
 import hashlib
-import os
-import re
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
+import numpy as np
 import pyarrow as pa
-from fsspec.implementations.arrow import ArrowFSWrapper
-from pyarrow import fs
 
-from crossfuse.pipeline.data.sources.parquet_file import DataFile, read_footer
+from crossfuse.pipeline.data.sources.decoding import checked_footer, group_starts
+from crossfuse.pipeline.data.sources.file_bytes import open_file
+from crossfuse.pipeline.data.sources.footer import Footer, read_footers
+from crossfuse.pipeline.data.sources.listing import Location, list_files, location_names
+from crossfuse.pipeline.data.sources.parquet_file import DataFile, RowGroup
+from crossfuse.pipeline.data.sources.scans import scan
+from crossfuse.pipeline.data.sources.spark_vectors import vector_fields
+from crossfuse.pipeline.data.sources.stored_file import StoredFile
 from crossfuse.pipeline.errors import InputError
-from crossfuse.pipeline.storage.local_files import in_ray_job
-from crossfuse.pipeline.storage.locations import absolute, is_remote, locate, s3_errors
 
-Location = str | os.PathLike[str]
+# The rows in each group, by a file's identity.
+RowGroups = Mapping[str, Sequence[int]]
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """A data set's files that hold rows, in the order of their paths."""
+    """The files that hold rows, in the order of their paths. `pins` are its lake tables'."""
 
     name: str
     files: tuple[DataFile, ...]
+    pins: Mapping[str, str] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return sum(sum(file.group_rows) for file in self.files)
 
+    @cached_property
+    def unlike_files(self) -> list[DataFile]:
+        """The first file of each kind. Files of one kind have the same columns and types."""
+        kinds = {(id(file.layout), *file.partitions): file for file in reversed(self.files)}
+        firsts = {*map(id, kinds.values())}
+        return [file for file in self.files if id(file) in firsts]
+
+    @cached_property
+    def columns(self) -> Mapping[str, None]:
+        """The names, in order."""
+        return dict.fromkeys(name for file in self.unlike_files for name in file.columns)
+
     @property
-    def columns(self) -> list[str]:
-        return list(dict.fromkeys(name for file in self.files for name in file.columns))
+    def own_columns(self) -> list[str]:
+        """The columns to choose features from: no folder above the data, nor a vector's field."""
+        hidden = {name for f in self.unlike_files for name in f.stored.outer & {*f.partitions}}
+        for file in self.unlike_files:
+            hidden.update(*map(vector_fields, file.layout.vectors))
+        # A struct that was null throughout one file is a column there.
+        structs = {name[:n] for name in self.columns for n in range(len(name)) if name[n] == "."}
+        for name in structs & self.columns.keys():
+            holders = (file for file in self.unlike_files if name in file.layout.types)
+            if all(name not in f.layout.vectors and f.is_empty(name) for f in holders):
+                hidden.add(name)
+        return [name for name in self.columns if name not in hidden]
 
     @property
     def fingerprint(self) -> str:
         """A hash that changes when a file is added, removed, renamed or gets another footer."""
-        listing = "\n".join(f"{file.identity} {file.footer_digest}" for file in self.files)
+        listing = "\n".join(f"{file.identity} {file.contents}" for file in self.files)
         return hashlib.sha256(listing.encode()).hexdigest()[:32]
+
+    @property
+    def key(self) -> str | None:
+        """Changes whenever any row may have, and is None if that can't be told."""
+        keys = [group.key for group in self.groups()]
+        return None if None in keys else hashlib.sha256(str(keys).encode()).hexdigest()
 
     def with_nulls_for(self, columns: Iterable[str]) -> "Dataset":
         """Reads these columns as null in the files that lack them."""
-        wanted, files = set(columns), []
-        for file in self.files:
-            absent = dict.fromkeys(wanted - set(file.columns))
-            files.append(replace(file, partitions=file.partitions | absent) if absent else file)
-        return Dataset(self.name, tuple(files))
+        wanted = dict.fromkeys(columns).keys()
+        absent = (sorted(wanted - f.layout.types.keys() - f.partitions.keys()) for f in self.files)
+        return replace(self, files=tuple(map(DataFile.with_nulls_for, self.files, absent)))
 
     def row(self, number: int, columns: Sequence[str]) -> tuple[DataFile, pa.RecordBatch]:
         for file, group in self.groups():
@@ -63,76 +93,82 @@ class Dataset:
         """These columns of every row, in order."""
         return ((file, raw) for file, group in self.groups() for raw in file.read(group, columns))
 
-    def groups(self) -> list[tuple[DataFile, int]]:
+    def groups(self) -> list[RowGroup]:
         """Every row group that holds rows."""
-        return [(f, group) for f in self.files for group, rows in enumerate(f.group_rows) if rows]
+        return [RowGroup(f, n) for f in self.files for n, rows in enumerate(f.group_rows) if rows]
 
 
-def open_dataset(locations: Location | Sequence[Location]) -> Dataset:
-    with ThreadPoolExecutor(16) as pool:
-        files = list(pool.map(read_footer, find_files(locations)))
-    name = ", ".join(_names(locations))
-    dataset = Dataset(name, tuple(file for file in files if any(file.group_rows)))
-    if not dataset.files:
-        raise InputError(f"{dataset.name} holds no rows. Point at Parquet files that have some.")
-    return dataset
+def open_dataset(
+    locations: Location | Sequence[Location],
+    where: str | None = None,
+    named: Container[str] | None = (),
+    row_groups: Mapping[str, Sequence[int]] = {},
+) -> Dataset:
+    """The rows that pass `where`. `named` is as for `list_files`.
+
+    A file with as many rows as its `row_groups` is read in those, however it is stored.
+    """
+    listing = list_files(locations, named)
+    dataset = dataset_of(", ".join(location_names(locations)), listing.files, where, row_groups)
+    return replace(dataset, pins=listing.pins)
 
 
-def find_files(locations: Location | Sequence[Location]) -> list[str]:
-    """The files under these paths, folders and globs. One that several match is listed once."""
-    found: dict[str, str] = {}
-    for name in _names(locations):
-        try:
-            with s3_errors(name):
-                paths = _find_files(name)
-        except (OSError, pa.ArrowException) as error:
-            raise InputError(f"{name} can't be listed: {error}") from None
-        for path in paths:
-            found.setdefault(path if is_remote(path) else os.path.realpath(path), path)
-    return [*found.values()]
+def dataset_of(
+    name: str,
+    listed: Sequence[StoredFile],
+    where: str | None = None,
+    row_groups: Mapping[str, Sequence[int]] = {},
+) -> Dataset:
+    condition = None
+    if where is not None:
+        from crossfuse.pipeline.data.sources.row_filter import RowFilter
+
+        condition = RowFilter.parse(where, listed)
+        listed = condition.in_chosen_folders(listed)
+    files = [*map(partial(_data_file, row_groups), listed, read_footers(listed))]
+    if condition:
+        files = _filtered([replace(file, where=condition) for file in files])
+    if not (files := [file for file in files if any(file.group_rows)]):
+        if where is not None:
+            raise InputError(f"No row of {name} passes data.filter, {where}.")
+        raise InputError(f"{name} holds no rows. Point at Parquet files that have some.")
+    return Dataset(name, tuple(files))
 
 
-def refuse_as_output(inputs: Iterable[str], output: Location) -> None:
-    if os.path.realpath(output) in map(os.path.realpath, inputs):
-        raise InputError(f"{output} is one of the input files. Choose another output path.")
+def _data_file(row_groups: RowGroups, stored: StoredFile, footer: Footer) -> DataFile:
+    layout, rows, digest = footer
+    earlier = row_groups.get(stored.identity, rows)
+    rows = tuple(earlier) if sum(earlier) == sum(rows) else rows
+    # A table's column that is newer than this file is null in it.
+    given = dict.fromkeys(stored.columns or ()) | dict(stored.partitions)
+    partitions = {name: value for name, value in given.items() if name not in layout.types}
+    gone = np.diff(stored.deleted.searchsorted(np.cumsum([0, *rows])))
+    return DataFile(stored, layout, partitions, rows, tuple((rows - gone).tolist()), digest)
 
 
-def _names(locations: Location | Sequence[Location]) -> list[str]:
-    if isinstance(locations, str | os.PathLike):
-        return [os.fspath(locations)]
-    return [os.fspath(location) for location in locations]
-
-
-def _find_files(location: str) -> list[str]:
-    filesystem, path = locate(absolute(location))
-    roots = [filesystem.get_file_info(path)]
-    if roots[0].type == fs.FileType.NotFound:
-        fixed, *wild = re.split(r"/(?=[^/]*[*?\[])", path, maxsplit=1)
-        matches = ArrowFSWrapper(filesystem).glob(path) if wild else []
-        roots = filesystem.get_file_info(
-            [match for match in matches if not is_hidden(match.removeprefix(fixed))]
+def _filtered(files: list[DataFile]) -> list[DataFile]:
+    groups = Dataset("", tuple(files)).groups()
+    counts = dict(zip(groups, scan(_passing_rows, groups, lambda _: "filter"), strict=True))
+    return [
+        replace(
+            f, group_rows=tuple(counts.get(RowGroup(f, n), 0) for n in range(len(f.group_rows)))
         )
-    if not roots and in_ray_job() and not is_remote(location):
-        raise InputError(
-            f"{location}: the cluster has no such file or folder. It can't see the machine that "
-            "submitted the job: put the data on S3, or on a disk that every node mounts."
-        )
-    if not roots:
-        raise InputError(f"{location}: no such file or folder. Check the path.")
-
-    files = [root for root in roots if root.is_file]
-    for folder in (root.path for root in roots if not root.is_file):
-        for info in filesystem.get_file_info(fs.FileSelector(folder, recursive=True)):
-            if info.type != fs.FileType.Directory and not is_hidden(info.path[len(folder) :]):
-                files.append(info)
-    if not files:
-        raise InputError(f"{location} holds no data files. Check the path.")
-    return sorted(f"s3://{info.path}" if is_remote(location) else info.path for info in files)
+        for f in files
+    ]
 
 
-def is_hidden(relative_path: str) -> bool:
-    """Whether Spark and Hive would skip this path: a marker, a checksum or a partial file."""
-    return any(
-        name.startswith(".") or (name.startswith("_") and "=" not in name)
-        for name in relative_path.split("/")
-    )
+def _passing_rows(rows: RowGroup) -> int:
+    file, group = rows
+    assert file.where is not None
+    with file.named_in_errors():
+        columns = file.where.columns_in(file.columns)
+        stored = {c: file.layout.renamed.get(c, c) for c in columns if c not in file.partitions}
+        with open_file(file.stored) as opened:
+            metadata = checked_footer(file.stored, opened, file.footer_digest)
+            is_as_stored = np.array_equal(np.diff(group_starts(opened.footer)), file.stored_rows)
+        if is_as_stored and not file.where.may_hold_in(
+            metadata.row_group(group), stored, file.partitions
+        ):
+            return 0
+        chunks = filter(len, replace(file, where=None).live_chunks(group, columns))
+        return sum(int(file.where.holds(chunk, file.partitions).sum()) for chunk in chunks)

@@ -1,52 +1,87 @@
-"""One Parquet file: its footer, its Hive partition values, and its rows in chunks."""
+"""One Parquet file: what its footer says, and its live rows in chunks."""
 
 import hashlib
-import re
-from collections.abc import Container, Iterator, Sequence
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import lru_cache
-from urllib.parse import unquote
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
+import pyarrow.compute as pc
 
-from crossfuse.pipeline.data.sources.flat import flat_batch, flat_schema
+from crossfuse.pipeline.data.sources.decoding import decoded_chunks
+from crossfuse.pipeline.data.sources.file_bytes import open_file
+from crossfuse.pipeline.data.sources.flat import flat_batch
+from crossfuse.pipeline.data.sources.footer import FileColumns
 from crossfuse.pipeline.data.sources.sizes import check_sizes
+from crossfuse.pipeline.data.sources.spark_vectors import dense_vectors, vector_fields
+from crossfuse.pipeline.data.sources.stored_file import StoredFile
 from crossfuse.pipeline.errors import InputError
-from crossfuse.pipeline.storage.locations import is_remote, locate, s3_errors
-from crossfuse.pipeline.system import limits
+from crossfuse.pipeline.storage.locations import locate, store_errors
 
-CHUNK_ROWS = 16_384
-READ_BUFFER_BYTES = 1 << 16
-# Each read from a bucket is a request. A row group up to this size is fetched in a few.
-REMOTE_GROUP_BYTES = 64 << 20
-REMOTE_BUFFER_BYTES = 1 << 20
-# Arrow builds a dictionary anew for each chunk, so it pays if it is small and the chunks are long.
-SMALL_DICTIONARY_BYTES = 1 << 17
-LONG_CHUNK_ROWS, LONG_CHUNK_VALUES = 65_536, 1 << 22
-# Nanoseconds would overflow at the years 1 and 9999, which warehouses use for "never".
-INT96_UNIT = "us"
-HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+# Both need DuckDB, which scoring a frame does not.
+if TYPE_CHECKING:
+    from crossfuse.pipeline.data.sources.column_type import ColumnType
+    from crossfuse.pipeline.data.sources.row_filter import RowFilter
+
+HEAD_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
 class DataFile:
-    path: str
-    schema: pa.Schema
+    """`partitions` are the columns with one value in every row, such as a folder's or null.
+
+    Of each row group's `stored_rows`, `group_rows` are live: not deleted, and passing `where`.
+    Text in the `parsed` columns is read as their type. `nulled` has, by group and column, the live
+    rows whose values are unusable.
+    """
+
+    stored: StoredFile
+    layout: FileColumns
     partitions: dict[str, str | None]
+    stored_rows: tuple[int, ...]
     group_rows: tuple[int, ...]
     footer_digest: str
+    where: "RowFilter | None" = None
+    parsed: "Mapping[str, ColumnType]" = field(default_factory=dict)
+    nulled: Mapping[int, Mapping[str, Sequence[int]]] = field(default_factory=dict)
 
     @property
-    def columns(self) -> list[str]:
-        return [*self.schema.names, *self.partitions]
+    def path(self) -> str:
+        return self.stored.path
 
     @property
     def identity(self) -> str:
-        """The file's name and partition folders: the same wherever the data set is moved."""
-        *folders, name = self.path.split("/")
-        return "/".join([*(folder for folder in folders if "=" in folder), name])
+        return self.stored.identity
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.layout.schema
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.layout.types | self.partitions]
+
+    @property
+    def contents(self) -> str:
+        """Changes with the footer, and with the rows that a lake table has deleted."""
+        deleted = self.stored.deleted
+        return self.footer_digest + (f"{zlib.crc32(deleted.data):08x}" if len(deleted) else "")
+
+    @cached_property
+    def view(self) -> str:
+        """A hash of all that decides the rows that are read, but for the bytes themselves."""
+        read_as = self.layout.digest, self.partitions, self.where, self.parsed, self.nulled
+        described = self.path, self.identity, self.contents, self.stored_rows, read_as
+        return hashlib.sha256(repr(described).encode()).hexdigest()[:32]
+
+    def with_nulls_for(self, columns: Sequence[str]) -> "DataFile":
+        return (
+            replace(self, partitions=self.partitions | dict.fromkeys(columns)) if columns else self
+        )
 
     def read(
         self, group: int, columns: Sequence[str], long_rows: int = 0
@@ -55,51 +90,80 @@ class DataFile:
 
         With `long_rows`, a chunk has up to so many, and text comes with its dictionary if small.
         """
-        stored = [name for name in dict.fromkeys(columns) if name not in self.partitions]
-        with _open(self.path) as source:
-            metadata, remote = _metadata(self), is_remote(self.path)
-            reader = pq.ParquetFile(
-                source,
-                metadata=metadata,
-                coerce_int96_timestamp_unit=INT96_UNIT,
-                read_dictionary=_small_dictionaries(metadata.row_group(group), stored)
-                if long_rows
-                else None,
-                buffer_size=REMOTE_BUFFER_BYTES if remote else READ_BUFFER_BYTES,
-                pre_buffer=remote
-                and metadata.row_group(group).total_byte_size < REMOTE_GROUP_BYTES,
+        wanted, position = [*dict.fromkeys(columns)], 0
+
+        def completed(chunk: pa.RecordBatch) -> pa.RecordBatch:
+            nonlocal position
+            first, position = position, position + len(chunk)
+            for name, rows in self.nulled.get(group, {}).items():
+                if name in wanted:
+                    is_bad = np.isin(np.arange(first, position), rows)
+                    kept = chunk[name].take(pa.array(np.arange(len(chunk)), mask=is_bad))
+                    chunk = chunk.set_column(wanted.index(name), name, kept)
+            with self.named_in_errors():
+                for place, name in enumerate(wanted):
+                    if name in self.layout.unbounded:
+                        check_sizes(name, chunk[place])
+                for name in self.parsed.keys() & wanted:
+                    values = self.parsed[name].read_all(chunk[name])
+                    chunk = chunk.set_column(wanted.index(name), name, values)
+            return chunk
+
+        # A loop would hold each chunk until the next, in every lane.
+        yield from map(completed, filter(len, self.live_chunks(group, wanted, long_rows)))
+
+    def live_chunks(
+        self, group: int, wanted: list[str], long_rows: int = 0
+    ) -> Iterator[pa.RecordBatch]:
+        is_whole = self.group_rows[group] == self.stored_rows[group]
+        where, deleted = None if is_whole else self.where, self.stored.deleted
+        needed = [*dict.fromkeys([*wanted, *(where.columns_in(self.columns) if where else ())])]
+        position = sum(self.stored_rows[:group])
+
+        def live(chunk: pa.RecordBatch) -> pa.RecordBatch:
+            nonlocal position
+            first, position = position, position + len(chunk)
+            chunk = self._as_columns(chunk, needed)
+            if len(gone := deleted[slice(*deleted.searchsorted([first, position]))]):
+                chunk = chunk.filter(~np.isin(np.arange(first, position), gone))
+            if where:
+                with self.named_in_errors():
+                    chunk = chunk.filter(where.holds(chunk, self.partitions)).select(wanted)
+            return chunk
+
+        names = self.layout.stored_names([name for name in needed if name not in self.partitions])
+        span = position, position + self.stored_rows[group]
+        return map(live, decoded_chunks(self.stored, self.footer_digest, span, names, long_rows))
+
+    def _as_columns(self, chunk: pa.RecordBatch, wanted: list[str]) -> pa.RecordBatch:
+        """Exactly these columns, by the names that users know."""
+        flat, layout = flat_batch(chunk), self.layout
+        if layout.renamed:
+            flat = flat.rename_columns(
+                [layout.known_as.get(name, name) for name in flat.schema.names]
             )
-            rows, size = 0, CHUNK_ROWS
-            if long_rows:
-                most = min(LONG_CHUNK_ROWS, -(-LONG_CHUNK_VALUES // len(columns)))
-                size = min(max(long_rows, CHUNK_ROWS), most)
+        for name in self.partitions.keys() & wanted:
+            flat = flat.append_column(name, pa.repeat(pa.scalar(self.partitions[name]), len(chunk)))
+        for name in layout.vectors.intersection(wanted) - self.partitions.keys():
+            with self.named_in_errors():
+                fields = (flat[field] for field in vector_fields(name))
+                flat = flat.append_column(name, dense_vectors(name, *fields))
+        return flat if flat.schema.names == wanted else flat.select(wanted)
 
-            def completed(chunk: pa.RecordBatch) -> pa.RecordBatch:
-                nonlocal rows
-                rows += len(chunk)
-                chunk = flat_batch(chunk)
-                for name, values in zip(chunk.column_names, chunk.columns, strict=True):
-                    with self.named_in_errors():
-                        check_sizes(name, values)
-                for name in self.partitions.keys() & columns:
-                    value = pa.scalar(self.partitions[name])
-                    chunk = chunk.append_column(name, pa.repeat(value, len(chunk)))
-                return chunk
-
-            # A loop would hold each chunk until the next, in every lane.
-            yield from map(completed, reader.iter_batches(size, [group], stored, use_threads=False))
-            if rows != self.group_rows[group]:
-                raise OSError(f"row group {group} has {rows} of its {self.group_rows[group]} rows")
+    def is_empty(self, column: str) -> bool:
+        """Whether every value is null or NaN."""
+        chunks = (raw for n in range(len(self.group_rows)) for raw in self.live_chunks(n, [column]))
+        return all(pc.all(raw[0].is_null(nan_is_null=True), min_count=0).as_py() for raw in chunks)
 
     def modified(self) -> int | None:
         filesystem, path = locate(self.path)
-        with s3_errors(self.path):
+        with store_errors(self.path):
             return filesystem.get_file_info(path).mtime_ns
 
     def read_head(self) -> bytes:
         """The file's first bytes. With the footer, they tell a copy from a similar file."""
-        with _open(self.path) as source:
-            return bytes(source.read(REMOTE_BUFFER_BYTES))
+        with open_file(self.stored) as file:
+            return bytes(file.source.read_at(min(HEAD_BYTES, file.source.size()), 0))
 
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:
@@ -111,80 +175,21 @@ class DataFile:
             raise InputError(f"{self.path}: {error}") from None
 
 
-def read_footer(path: str) -> DataFile:
-    with _open(path) as source:
-        reader = pq.ParquetFile(source, coerce_int96_timestamp_unit=INT96_UNIT)
-        metadata = reader.metadata
-        if metadata.num_columns > limits.COLUMNS:
-            raise InputError(
-                f"{path} has {metadata.num_columns:,} columns, and the limit is {limits.COLUMNS:,}."
-            )
-        schema = _shared(reader.schema_arrow.remove_metadata())
-        return DataFile(
-            path,
-            schema,
-            hive_partitions(path, schema.names),
-            tuple(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)),
-            _digest(source, metadata),
-        )
+class RowGroup(NamedTuple):
+    file: DataFile
+    group: int
 
+    @property
+    def stored(self) -> StoredFile:
+        return self.file.stored
 
-def hive_partitions(path: str, stored: Container[str]) -> dict[str, str | None]:
-    """The values of folders such as `country=de`, unless the file stores that column itself."""
-    pairs = (folder.partition("=") for folder in path.split("/")[:-1])
-    return {
-        unquote(key): None if value == HIVE_NULL else unquote(value)
-        for key, equals, value in pairs
-        if key and equals and unquote(key) not in stored
-    }
+    @property
+    def rows(self) -> int:
+        return self.file.group_rows[self.group]
 
+    @property
+    def key(self) -> str | None:
+        return self.stored.stamp and f"{self.stored.stamp} {self.file.view} {self.group}"
 
-def _small_dictionaries(group: pq.RowGroupMetaData, columns: Sequence[str]) -> list[str]:
-    return [
-        chunk.path_in_schema
-        for chunk in map(group.column, range(group.num_columns))
-        if re.sub(r"\.list\.(element|item)$", "", chunk.path_in_schema) in columns
-        and chunk.physical_type == "BYTE_ARRAY"
-        and chunk.has_dictionary_page
-        and 0 < chunk.data_page_offset - chunk.dictionary_page_offset <= SMALL_DICTIONARY_BYTES
-    ]
-
-
-@lru_cache(maxsize=64)
-def _shared(schema: pa.Schema) -> pa.Schema:
-    """One object for equal schemas, so that 10,000 files don't send workers 10,000 copies."""
-    return flat_schema(schema)
-
-
-@lru_cache(maxsize=32)
-def _metadata(file: DataFile) -> pq.FileMetaData:
-    with _open(file.path) as source:
-        metadata = pq.read_metadata(source)
-        if _digest(source, metadata) != file.footer_digest:
-            raise InputError(f"{file.path} changed during the job. Run again once it is written.")
-        return metadata
-
-
-def _digest(source: pa.NativeFile, metadata: pq.FileMetaData) -> str:
-    length = metadata.serialized_size + 8
-    return hashlib.sha256(source.read_at(length, source.size() - length)).hexdigest()[:32]
-
-
-@contextmanager
-def _open(path: str) -> Iterator[pa.NativeFile]:
-    try:
-        with s3_errors(path):
-            filesystem, inner_path = locate(path)
-            with filesystem.open_input_file(inner_path) as source:
-                yield source
-    except (FileNotFoundError, PermissionError) as error:
-        raise InputError(f"{path} can't be opened: {error}") from None
-    except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-        if re.search(r"\.(csv|tsv|txt|jsonl?|ndjson)(\.\w+)?$", path.lower()):
-            raise InputError(f"{path} is not Parquet. Run `crossfuse convert` first.") from None
-        cause = str(error).strip().splitlines()[0].split(". ")[0].rstrip(".")
-        raise InputError(
-            f"{path} is truncated, damaged or not Parquet ({cause}). "
-            "Write it again, or leave it out of the data set. For CSV or JSON Lines, run "
-            "`crossfuse convert` first."
-        ) from None
+    def chunks(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        return self.file.read(self.group, columns)

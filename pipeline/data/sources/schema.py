@@ -46,19 +46,17 @@ def column_families(dataset: Dataset, column: str) -> dict[str, DataFile]:
     All-null columns and partition values say nothing about the type, and are left out.
     """
     families: dict[str, DataFile] = {}
-    checked: set[int] = set()
-    for file in dataset.files:
-        if column in file.partitions or id(file.schema) in checked:
+    for file in dataset.unlike_files:
+        if column in file.partitions:
             continue
-        checked.add(id(file.schema))
-        count = file.schema.names.count(column)
+        count = file.layout.counts[column]
         if count == 0:
             hint = did_you_mean(column, file.columns) or column_listing(file)
             fix = f" Add it to this file, or {_LEAVE_OUT}." if column in dataset.columns else hint
             raise InputError(f"{file.path} has no column {column!r}.{fix}")
         if count > 1:
             raise InputError(f"{file.path} has {count} columns called {column!r}. Rename them.")
-        stored = family(file.schema.field(column).type)
+        stored = family(file.layout.types[column])
         if not stored.endswith("null"):
             families.setdefault(stored, file)
     return families
@@ -67,6 +65,11 @@ def column_families(dataset: Dataset, column: str) -> dict[str, DataFile]:
 def type_change_error(column: str, families: Mapping[str, DataFile]) -> InputError:
     where = " but ".join(f"{f.schema.field(column).type} in {f.path}" for f in families.values())
     return InputError(f"Column {column!r} is {where}. Write it with one type, or {_LEAVE_OUT}.")
+
+
+def parents(column: str) -> list[str]:
+    """The structs that a column may be a field of, the nearest first."""
+    return [column[:end] for end in range(len(column) - 1, 0, -1) if column[end] == "."]
 
 
 def column_listing(file: DataFile) -> str:

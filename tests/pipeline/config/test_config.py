@@ -127,7 +127,7 @@ def test_the_resolved_config_loads_as_the_same(load, overrides):
         ("features.on={kind: id, gpu_cache: 0.1, sharding: data_parallel}", "not copied"),
         ("cluster={workers: 2, min_workers: 3}", "must not be above workers"),
         ("checkpoint.path=s3://key:secret@host/bucket", "with no host or password"),
-        ("data.train=gs://bucket", "Give a path, or s3://"),
+        ("data.train=hdfs://bucket", "Give a path, or an s3://"),
         ("features.no=id", "the label 'no' is also listed"),
         ("data.label=null", "data.label is missing"),
         ("name=a/b", "name: use up to"),

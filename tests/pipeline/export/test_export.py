@@ -4,6 +4,7 @@ import struct
 from bisect import bisect_right
 
 import numpy as np
+import onnx
 import onnxruntime
 import pyarrow.parquet as pq
 import pytest
@@ -12,7 +13,7 @@ from samples import FEATURES, click_config, clicks, write, write_config
 from untrained import untrained
 
 import crossfuse
-from crossfuse.pipeline.export import int8
+from crossfuse.pipeline.export import int8, onnx_graph
 
 GOLDEN, WORD = 0x9E3779B97F4A7C15, 1 << 64
 
@@ -52,6 +53,23 @@ def encoded_by_hand(field, arrays, value):
 @pytest.fixture
 def model(tmp_path):
     return untrained(click_config(tmp_path, 500), "model.type=drim", "model.cin_layers=[6,5,4]")
+
+
+@pytest.mark.parametrize("as_int8", [False, True])
+def test_a_large_model_s_graph_reads_the_tables_where_they_are(
+    model, tmp_path, monkeypatch, as_int8
+):
+    monkeypatch.setattr(int8, "BLOCK_VALUES", 800)
+    inline = crossfuse.export(model, tmp_path / "inline", int8=as_int8)
+    monkeypatch.setattr(onnx_graph, "INLINE_BYTES", 0)
+    # The export itself compares the graph's scores with the model's.
+    crossfuse.export(model, tmp_path / "export", int8=as_int8)
+    folder = (tmp_path / "export").rename(tmp_path / "moved")
+    graph = onnx.load(folder / "model.onnx", load_external_data=False).graph
+    places = [{e.key: e.value for e in tensor.external_data} for tensor in graph.initializer]
+    assert sum(int(place.get("length", 0)) for place in places) > 0.95 * inline.table_bytes
+    assert not [*folder.glob("*.data")]
+    assert onnxruntime.InferenceSession(folder / "model.onnx").get_outputs()[0].name == "score"
 
 
 def test_int8_and_onnx_by_the_specification_alone(model, tmp_path, monkeypatch):

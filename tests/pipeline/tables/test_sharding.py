@@ -9,12 +9,15 @@ from samples import FEATURES, click_config, make_setup, write, write_config
 from sklearn.metrics import roc_auc_score
 from training import resharded, train
 
+from crossfuse.pipeline.config.training import TrainConfig
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.serve.model_spec import ModelSpec
 from crossfuse.pipeline.serve.predictor import Predictor
+from crossfuse.pipeline.system.hardware import Hardware
 from crossfuse.pipeline.tables.copied_tables import CopiedTables
+from crossfuse.pipeline.tables.description import Table
 from crossfuse.pipeline.tables.sharded_tables import ShardedTables
-from crossfuse.pipeline.tables.sharding import EPSILON
+from crossfuse.pipeline.tables.sharding import EPSILON, placements, plan_tables
 
 DETERMINISTIC = ["train.epochs=1", "train.batch_size=40", "model.dropout=0"]
 # A list shares a table with an id, and one table spans several runs of initial values.
@@ -147,3 +150,19 @@ def test_tables_that_fit_nowhere_are_refused_on_every_worker(tmp_path):
     setup = make_setup(click_config(tmp_path, features=features), "model.embedding_dim=4000")
     with pytest.raises(InputError, match="doesn't fit 2 worker"):
         train(setup, 2)
+
+
+@pytest.mark.parametrize("gpu_bytes", [0, 1 << 28])
+def test_many_tables_are_placed_by_size_and_evenly(gpu_bytes):
+    sizes = [20_000_000, *range(1000, 100_000, 1000)]
+    tables = [
+        Table(f"c{n}", (n,), rows, 16, 1, (), "auto", None, 0) for n, rows in enumerate(sizes)
+    ]
+    hardware = Hardware(8, 1, 2 << 30, gpu_bytes, 8)
+    plan = plan_tables(tables, TrainConfig(), 4096, hardware)
+    shards = placements(plan, tables, "adagrad", hardware)
+    assert {shard.column for shard in shards if shard.sharding == "row_wise"} == {"c0"}
+    for worker in range(8):
+        own = [shard for shard in shards if shard.worker == worker]
+        assert len(own) > 5
+        assert sum(shard.gpu_bytes for shard in own) <= gpu_bytes

@@ -5,14 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from samples import catalog_config, click_config, clicks, make_setup, write
 
-from crossfuse.pipeline.data.features import fitting
+from crossfuse.pipeline.data.features import id_counts
 from crossfuse.pipeline.data.features.encoders import (
     NULL_ROW,
     UNSEEN_ROW,
     BinsEncoder,
     VocabularyEncoder,
 )
-from crossfuse.pipeline.data.features.fitting import MostCommonIds, fit_encoders
+from crossfuse.pipeline.data.features.fitting import fit_encoders
 from crossfuse.pipeline.data.features.ids import id_keys
 from crossfuse.pipeline.data.features.key_index import KeyIndex
 from crossfuse.pipeline.data.features.kinds import FeatureConfig
@@ -56,19 +56,6 @@ def test_a_full_vocabulary_keeps_the_commonest_ids_and_says_so(fit, caplog):
     assert "features.x.size" in caplog.text
 
 
-def test_counting_is_bounded_and_keeps_common_ids_that_come_late():
-    tally, held = MostCommonIds(capacity=1000), 0
-    for chunk in range(100):
-        keys = np.arange(10_000 * chunk, 10_000 * (chunk + 1), dtype=np.uint64)
-        tally.add(keys, np.ones((1, len(keys))))
-        if chunk >= 50:
-            tally.add(np.array([2**60], np.uint64), np.full((1, 1), 5.0))
-        held = max(held, sum(map(len, tally._keys)))
-    keys, (counts,) = tally.totals()
-    assert held < 80_000
-    assert (keys[-1], counts[-1]) == (2**60, 250)
-
-
 def test_hashing_fills_the_table_evenly_and_needs_no_vocabulary(fit):
     encoder = fit([1, 2, None], kind="id", encoding="hash", size=12)
     counts = np.bincount(encode(encoder, range(10_000)))
@@ -110,8 +97,9 @@ def test_a_column_with_one_value_or_none_still_encodes(fit, encoding, value):
 
 
 def test_more_exact_ids_than_memory_are_refused(fit, monkeypatch):
-    monkeypatch.setattr(fitting, "COUNTING_BYTES_PER_ID", fitting.host_memory()[1] // 1000)
-    with pytest.raises(InputError, match="more than the driver can count"):
+    monkeypatch.setattr(id_counts, "host_memory", lambda: (0, 1000))
+    monkeypatch.setattr(id_counts, "SPILL_IDS", 100)
+    with pytest.raises(InputError, match="more than the driver can hold"):
         fit(np.arange(1000), kind="id", encoding="exact")
 
 

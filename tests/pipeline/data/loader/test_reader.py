@@ -17,7 +17,7 @@ from crossfuse.pipeline.data.loader import cache
 from crossfuse.pipeline.data.loader.holdout import RowRange
 from crossfuse.pipeline.data.loader.reader import Reader
 from crossfuse.pipeline.data.loader.split import count_split
-from crossfuse.pipeline.data.sources import parquet_file
+from crossfuse.pipeline.data.sources import chunk_size, parquet_file
 from crossfuse.pipeline.data.sources.dataset import open_dataset
 from crossfuse.pipeline.errors import InputError
 
@@ -70,7 +70,7 @@ def test_every_row_once_in_batches_that_no_worker_count_or_resume_changes(
     total = sum(file_rows)
     labels = (np.arange(total) > total // 3).astype(int) if sorted_labels else None
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(parquet_file, "LONG_CHUNK_ROWS", 32)
+        patch.setattr(chunk_size, "LONG_CHUNK_ROWS", 32)
         split = numbered(Path(folder), file_rows, group_rows, labels)
         reader = Reader(split, ENCODERS, batch_size, lanes, shuffle_rows, seed=7)
         steps = global_batches(reader, 1)

@@ -65,6 +65,7 @@ def test_the_fingerprint_follows_the_contents_and_not_the_place(tmp_path):
 
 def test_a_file_rewritten_during_the_job_is_refused(tmp_path):
     dataset = open_dataset(write(tmp_path / "f", {"n": [1, 2]}))
+    assert column(dataset, "n") == [1, 2]
     write(tmp_path / "f", {"n": [1, 2, 3]})
     with pytest.raises(InputError, match="changed during the job"):
         column(dataset, "n")

@@ -1,13 +1,13 @@
 """The ways in which texts can be read as booleans, numbers or times."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 
 import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from crossfuse.pipeline.convert.source import database
+from crossfuse.pipeline.data.sources.sql import evaluated
 from crossfuse.pipeline.errors import InputError
 
 # These mean null among numbers or times. Among other texts they are themselves.
@@ -98,6 +98,25 @@ def numbers(decimal: str | None) -> list[Reading]:
     return [Number(dtype, mark) for dtype in dtypes for mark in decimal or ".,"]
 
 
+def every_reading(decimal: str | None = None, chosen: Sequence[Reading] = ()) -> list[Reading]:
+    """In order of preference. A `chosen` time replaces those that could be taken for each other."""
+    others = [each for each in times() if not (chosen and each.convention)]
+    return [Boolean(pa.bool_(), None), *numbers(decimal), *chosen, *others]
+
+
+def bracketed_lists(texts: pa.Array) -> pa.Array:
+    """Lists as JSON, Python or NumPy print them. Null wherever a text is none."""
+    texts = _matching(texts, r"\[[^\[\]]*\]|\[\s*['\"](?s:.*)['\"]\s*\]")
+    if texts.null_count == len(texts):
+        return pa.nulls(len(texts), pa.list_(pa.string()))
+    # NumPy has spaces in the commas' place.
+    spaced = pc.replace_substring_regex(texts, r"([\d.fn])\s+([-+\d.in])", r"\1,\2")
+    spaced = pc.replace_substring_regex(spaced, r"([\d.fn])\s+([-+\d.in])", r"\1,\2")
+    are_numbers = pc.match_substring_regex(texts, r"^\[[-+\d.e\snaif]*\]$")
+    texts = pc.replace_substring_regex(pc.if_else(are_numbers, spaced, texts), r"'\s+'", "','")
+    return _query("try_cast(text as varchar[])", texts).cast(pa.list_(pa.string()))
+
+
 def chosen_time(date_format: str) -> Reading:
     has_clock = any(part in date_format for part in ("%H", "%I", "%T"))
     dtype = ZONED if "%z" in date_format else NAIVE if has_clock else pa.date32()
@@ -121,10 +140,4 @@ def _matching(texts: pa.Array, pattern: str) -> pa.Array:
 def _query(expression: str, texts: pa.Array) -> pa.Array:
     if texts.null_count == len(texts):
         return pa.nulls(len(texts), NAIVE)
-    with _database().cursor() as cursor:
-        cursor.execute("set TimeZone = 'UTC'")
-        rows = cursor.from_arrow(pa.table({"text": texts})).project(expression)
-        return rows.to_arrow_table().column(0).combine_chunks()
-
-
-_database = cache(database)
+    return evaluated(expression, pa.table({"text": texts}))
