@@ -106,7 +106,8 @@ def _plan_on_real_workers(config: Config, tables: list[Table], *sizes: int) -> P
     import torch
 
     from crossfuse.pipeline.cluster.capacity import live_nodes, wanted_workers, wants_gpu
-    from crossfuse.pipeline.cluster.session import check_local_machine, has_cluster, ray_session
+    from crossfuse.pipeline.cluster.running_ray import has_cluster
+    from crossfuse.pipeline.cluster.session import check_local_machine, ray_session
 
     if not has_cluster():
         check_local_machine(config)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from crossfuse.pipeline.cluster.preparation import has_cluster
+from crossfuse.pipeline.cluster.running_ray import has_cluster
 from crossfuse.pipeline.convert.any_data import converted, is_parquet
 from crossfuse.pipeline.convert.parts import Parts
 from crossfuse.pipeline.convert.text_format import TextFormat

@@ -2,11 +2,11 @@
 
 import logging
 import os
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from crossfuse.pipeline.cluster.running_ray import has_cluster
 from crossfuse.pipeline.config.schema import Config
 from crossfuse.pipeline.data.sources.answers import Answers
 from crossfuse.pipeline.data.sources.file_bytes import LocalCopies, keeping_copies
@@ -34,12 +34,6 @@ def prepared_on_cluster(config: Config) -> Iterator[None]:
     folder = Folder(config.checkpoint.path or str(home() / "runs")) / ANSWERS_FOLDER / config.name
     with ExitStack() as session, preparing(Answers(folder), _Actors(config, session)):
         yield
-
-
-def has_cluster() -> bool:
-    """Whether work will run on a Ray that is already there."""
-    ray = sys.modules.get("ray")
-    return bool(os.environ.get("RAY_ADDRESS") or (ray and ray.is_initialized()))
 
 
 class _Reader:

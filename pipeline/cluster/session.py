@@ -17,8 +17,8 @@ import torch
 
 from crossfuse.models.catalog import code_to_ship
 from crossfuse.pipeline.cluster.capacity import wants_gpu
-from crossfuse.pipeline.cluster.preparation import has_cluster
 from crossfuse.pipeline.cluster.ray_private import create_auth_token, loopback_only, usable_cpus
+from crossfuse.pipeline.cluster.running_ray import has_cluster
 from crossfuse.pipeline.config.schema import Config
 from crossfuse.pipeline.errors import InputError, RunError
 from crossfuse.pipeline.storage.local_files import RAY_JOB_VARIABLE

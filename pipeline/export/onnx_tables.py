@@ -1,6 +1,5 @@
 """A model's tables in an ONNX graph. Large ones are read from the model's own files."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from crossfuse.pipeline.serve.array_files import header_of
 from crossfuse.pipeline.serve.blocks import COLUMN_SCALES, ROW_SCALES, TABLE_FILES, WEIGHTS, Block
 from crossfuse.pipeline.serve.table import StoredTable
+from crossfuse.pipeline.storage.mapped_files import mapped
 
 
 class GraphTable(nn.Module):
@@ -65,17 +66,14 @@ def point_at_files(model: Any, root: Path, folder: Path) -> None:
 
     initializers = {name.rpartition(".")[2]: v for name, v in model.graph.initializers.items()}
     for path in folder.glob(f"{TABLE_FILES}*.safetensors"):
-        with path.open("rb") as file:
-            header = json.loads(file.read(length := int.from_bytes(file.read(8), "little")))
-        for key in header.keys() - {"__metadata__"}:
+        for key, entry in header_of(mapped(path)).items():
             if value := initializers.get(_name(Block.from_key(key))):
-                start, stop = header[key]["data_offsets"]
                 value.const_value = ir.ExternalTensor(
                     path.relative_to(root).as_posix(),
-                    8 + length + start,
-                    stop - start,
+                    entry["start"],
+                    entry["stop"] - entry["start"],
                     value.const_value.dtype,
-                    shape=ir.Shape(header[key]["shape"]),
+                    shape=ir.Shape(entry["shape"]),
                     name=value.name,
                     base_dir=root,
                 )

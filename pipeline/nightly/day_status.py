@@ -197,10 +197,8 @@ class DayStatuses:
             with suppress(DamagedError):
                 status = read_checksummed(self._folder, f"{day}.json", DayStatus)
                 is_current = status.rows and (status.settings == self._settings or not status.stops)
-                if is_current and (status.stamp, status.filter) == (
-                    self.ready[day].stamp,
-                    self._filter,
-                ):
+                is_same = status.stamp == self.ready[day].stamp and status.filter == self._filter
+                if is_current and is_same:
                     self._known[day] = status
         return self._known[day]
 

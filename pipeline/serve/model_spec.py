@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 from pydantic import TypeAdapter, ValidationError
 
 from crossfuse.models.catalog import own_package
@@ -28,6 +27,7 @@ from crossfuse.pipeline.data.features.encoders import (
 )
 from crossfuse.pipeline.data.features.target import Target
 from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.serve.array_files import arrays_in, as_safetensors
 from crossfuse.pipeline.storage.locations import Folder
 
 FORMAT = 2
@@ -72,7 +72,7 @@ class ModelSpec:
     def linear_columns(self, lookup: int) -> int:
         return linear_columns(self.options, self.shape, lookup)
 
-    def files(self) -> dict[str, bytes]:
+    def files(self) -> dict[str, bytes | memoryview]:
         manifest = {
             "format": FORMAT,
             "model": effective_keys(self.options),
@@ -99,7 +99,7 @@ class ModelSpec:
             raise InputError(f"The model in {folder} can't be built: {cause}.") from None
         return cls(
             options,
-            read_encoders(manifest, folder.read(ENCODERS_FILE)),
+            read_encoders(manifest, folder.map(ENCODERS_FILE)),
             TypeAdapter(Target).validate_python(manifest["target"]),
             tuple(manifest["widths"]),
             tuple(manifest["text_ids"]),
@@ -107,20 +107,22 @@ class ModelSpec:
         )
 
 
-def encoder_files(encoders: Encoders, others: Mapping[str, Any] = {}) -> dict[str, bytes]:
+def encoder_files(
+    encoders: Encoders, others: Mapping[str, Any] = {}
+) -> dict[str, bytes | memoryview]:
     """`others` are the manifest's further keys."""
     entries, arrays = encoder_entries(encoders)
     own = {"encoders": entries, "derived": [*map(asdict, encoders.derived)]}
     manifest = {**others, **own, "spellings": encoders.spellings}
     return {
-        ENCODERS_FILE: safetensors.numpy.save(arrays),
+        ENCODERS_FILE: as_safetensors(arrays),
         MANIFEST: json.dumps(manifest, indent=1).encode(),
     }
 
 
-def read_encoders(manifest: dict[str, Any], arrays: bytes) -> Encoders:
+def read_encoders(manifest: dict[str, Any], arrays: bytes | memoryview) -> Encoders:
     entries = manifest["encoders"]
-    for key, array in safetensors.numpy.load(arrays).items():
+    for key, array in arrays_in(arrays).items():
         place, name = key.split(".")
         entries[int(place)][name] = array
     encoders: dict[str, Any] = dict.fromkeys(entry["column"] for entry in entries)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import zlib
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
@@ -13,6 +14,7 @@ from crossfuse.pipeline.storage.locations import Folder
 FORMAT = 1
 
 Value = TypeVar("Value")
+Contents = TypeVar("Contents", bound=bytes | memoryview)
 
 
 class DamagedError(Exception):
@@ -20,7 +22,14 @@ class DamagedError(Exception):
 
 
 def read_checked(folder: Folder, name: str, crc32: int) -> bytes:
-    contents = _read(folder, name)
+    return _checked(_read(folder.read, folder, name), folder, name, crc32)
+
+
+def map_checked(folder: Folder, name: str, crc32: int) -> bytes | memoryview:
+    return _checked(_read(folder.map, folder, name), folder, name, crc32)
+
+
+def _checked(contents: Contents, folder: Folder, name: str, crc32: int) -> Contents:
     if zlib.crc32(contents) != crc32:
         raise DamagedError(f"{folder}/{name} fails its checksum")
     return contents
@@ -31,7 +40,7 @@ def write_checksummed(folder: Folder, name: str, value: Any) -> None:
 
 
 def read_checksummed(folder: Folder, name: str, kind: type[Value]) -> Value:
-    return parse_checksummed(_read(folder, name), f"{folder}/{name}", kind)
+    return parse_checksummed(_read(folder.read, folder, name), f"{folder}/{name}", kind)
 
 
 def with_checksum(value: Any) -> bytes:
@@ -60,9 +69,9 @@ def _checksum(version: int, body: Any) -> int:
     return zlib.crc32(json.dumps([version, body]).encode())
 
 
-def _read(folder: Folder, name: str) -> bytes:
+def _read(read: Callable[[str], Contents], folder: Folder, name: str) -> Contents:
     try:
-        return folder.read(name)
+        return read(name)
     except FileNotFoundError:
         raise DamagedError(f"{folder}/{name} is missing") from None
 

@@ -12,6 +12,7 @@ from pyarrow import fs
 
 from crossfuse.pipeline.errors import InputError, OutageError, RunError
 from crossfuse.pipeline.storage.local_files import atomic
+from crossfuse.pipeline.storage.mapped_files import LARGE_BYTES, mapped, shared_on_host
 from crossfuse.pipeline.storage.stores import file_system
 
 CATALOG_SCHEME = "iceberg://"
@@ -62,9 +63,8 @@ def locate(location: str, waits_for_writes: bool = False) -> tuple[fs.FileSystem
         raise InputError(f"{location} names a table to read, and no file or folder.")
     scheme, _, path = location.partition("://")
     authority, slash, key = path.partition("/")
-    return file_system(scheme, authority, waits_for_writes), authority.partition("@")[
-        0
-    ] + slash + key
+    bucket = authority.partition("@")[0]
+    return file_system(scheme, authority, waits_for_writes), bucket + slash + key
 
 
 def lists_subfolders(store: fs.FileSystem) -> bool:
@@ -119,9 +119,22 @@ class Folder:
         with self._open() as (store, path), store.open_input_file(f"{path}/{name}") as file:
             return file.read()
 
-    def write(self, name: str, contents: bytes) -> None:
-        """Writes a file atomically and durably."""
+    def map(self, name: str) -> bytes | memoryview:
+        """Like `read`, but a large file is mapped: from a bucket, through one copy a host."""
         with self._open() as (store, path):
+            info = store.get_file_info(f"{path}/{name}")
+            if (info.size or 0) < LARGE_BYTES:
+                return self.read(name)
+            if not is_remote(self.location):
+                return mapped(Path(info.path))
+            return shared_on_host(
+                f"{self}/{name} {info.size} {info.mtime_ns}",
+                lambda copy: fs.copy_files(info.path, str(copy), source_filesystem=store),
+            )
+
+    def write(self, name: str, contents: bytes | memoryview) -> None:
+        """Writes a file atomically and durably."""
+        with self._open(waits_for_writes=isinstance(contents, memoryview)) as (store, path):
             if is_remote(self.location):
                 with store.open_output_stream(f"{path}/{name}", compression=None) as stream:
                     stream.write(contents)
@@ -156,12 +169,12 @@ class Folder:
             store.delete_dir(path)
 
     @contextmanager
-    def _open(self) -> Iterator[tuple[fs.FileSystem, str]]:
+    def _open(self, waits_for_writes: bool = False) -> Iterator[tuple[fs.FileSystem, str]]:
         with store_errors(self.location):
-            yield locate(self.location)
+            yield locate(self.location, waits_for_writes)
 
 
-def _write_durably(path: Path, contents: bytes) -> None:
+def _write_durably(path: Path, contents: bytes | memoryview) -> None:
     try:
         with atomic(path) as scratch, scratch.open("wb") as file:
             file.write(contents)

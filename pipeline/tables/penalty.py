@@ -1,6 +1,8 @@
 """L2 on the tables, added to their gradient. Fused weight decay does nothing on a CPU."""
 
-from collections.abc import Container
+import hashlib
+from collections.abc import Container, Iterator
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,7 +11,10 @@ from torch import Tensor
 from crossfuse.models.inputs import padded_tokens
 from crossfuse.pipeline.data.features.encoders import Encoders
 from crossfuse.pipeline.data.loader.batch import Batch
+from crossfuse.pipeline.storage.mapped_files import LARGE_BYTES, shared_on_host
 from crossfuse.pipeline.tables.lookups import DeviceBatch
+
+PIECE_ROWS = 1 << 20
 
 
 class TablePenalty:
@@ -35,14 +40,11 @@ class TablePenalty:
     ) -> None:
         if per_rows:
             batch_size, strength = per_rows, strength * per_rows / batch_size
-        frequencies = [encoder.frequencies for encoder in encoders.tables]
-        expected = np.concatenate([np.empty(0, np.float32), *frequencies]) * batch_size
-        expected = expected.clip(min=1e-12)
-        shares = strength * -np.expm1(-expected) / expected
-        is_exempt = np.array([encoder.column in exempt for encoder in encoders.tables], bool)
-        shares[is_exempt.repeat([len(own) for own in frequencies])] = 0
-        self._shares = torch.from_numpy(shares).to(device)
-        sizes = torch.tensor([len(f) for f in frequencies], dtype=torch.long, device=device)
+        tables = [
+            (own.frequencies, strength * (own.column not in exempt)) for own in encoders.tables
+        ]
+        self._shares = torch.from_numpy(_all_shares(tables, batch_size)).to(device)
+        sizes = torch.tensor([len(own) for own, _ in tables], dtype=torch.long, device=device)
         self._bags = encoders.shape.bags
         self._sizes = sizes[encoders.table_of_field]
         self._starts = (sizes.cumsum(0) - sizes)[encoders.table_of_field]
@@ -77,3 +79,22 @@ class TablePenalty:
             for by_field in (self._starts, self._sizes)
         )
         return bags, self._shares.index_select(0, starts + batch.ids % sizes)
+
+
+def _all_shares(tables: list[tuple[np.ndarray, float]], batch_size: int) -> np.ndarray:
+    """What one lookup of each row pays, given each table's frequencies and strength."""
+
+    def pieces() -> Iterator[np.ndarray]:
+        for frequencies, strength in tables:
+            for start in range(0, len(frequencies), PIECE_ROWS):
+                expected = (frequencies[start : start + PIECE_ROWS] * batch_size).clip(min=1e-12)
+                yield (strength * -np.expm1(-expected) / expected).astype(np.float32)
+
+    def write(path: Path) -> None:
+        with path.open("wb") as file:
+            file.writelines(piece.data for piece in pieces())
+
+    if sum(frequencies.nbytes for frequencies, _ in tables) < LARGE_BYTES:
+        return np.concatenate([np.empty(0, np.float32), *pieces()])
+    key = [(hashlib.sha256(own.data).hexdigest(), strength) for own, strength in tables]
+    return np.frombuffer(shared_on_host(f"penalty {key} {batch_size}", write), np.float32)

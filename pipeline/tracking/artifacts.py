@@ -9,7 +9,7 @@ from crossfuse.pipeline.storage.locations import Folder
 from crossfuse.pipeline.tracking.store import Client, RunInfo
 
 
-def put(client: Client, run: RunInfo, name: str, contents: bytes) -> None:
+def put(client: Client, run: RunInfo, name: str, contents: bytes | memoryview) -> None:
     path = PurePosixPath(name)
     if folder := _as_folder(run.artifact_uri):
         folder.write(name, contents)

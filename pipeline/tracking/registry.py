@@ -36,7 +36,7 @@ def register(
     client: Client,
     run: RunInfo,
     record: Record,
-    files: Mapping[str, Callable[[], bytes]],
+    files: Mapping[str, Callable[[], bytes | memoryview]],
     patience: float,
 ) -> str:
     """Stores a model's files in the run, and gives the URI of its version. Safe to repeat.
@@ -50,7 +50,7 @@ def register(
         retrying(lambda: artifacts.put(client, run, f"{ARTIFACT}/{path}", every[path]()), patience)
 
     target = TypeAdapter(Target).validate_python(
-        json.loads(retrying(files[MANIFEST], patience))["target"]
+        json.loads(bytes(retrying(files[MANIFEST], patience)))["target"]
     )
     features, model_type = list(record.config["features"]), record.config["model"]["type"]
     with packaging(features, model_type, target) as around:

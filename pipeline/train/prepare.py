@@ -140,14 +140,13 @@ def _remembered_fit(
     """An earlier run's encoders, if they were fitted on these very rows."""
     fit = partial(fit_encoders, train, fields, most, derived, spellings)
     keys = [RowGroup(part.file, part.group).key for part in train.parts]
-    # Exact ids may be too many to hold a second copy of.
-    is_open = any(f.pretrained or f.encoding == "exact" for f in fields.values()) or None in keys
+    is_open = any(feature.pretrained for feature in fields.values()) or None in keys
     if is_open or (train.rows < REMEMBERED_ROWS and len(keys) < REMEMBERED_GROUPS):
         return fit()
     answers, rules = current_answers(), [train.rules_for(part.file) for part in train.parts]
     key = answers.key("encoders", repr([keys, rules, fields, most, derived, spellings]))
     files = answers.files("encoders", key, lambda: encoder_files(fit()))
-    return read_encoders(json.loads(files[MANIFEST]), files[ENCODERS_FILE])
+    return read_encoders(json.loads(bytes(files[MANIFEST])), files[ENCODERS_FILE])
 
 
 def check_data(config: Config, row_groups: Mapping[str, RowGroups] = {}) -> CheckedData:

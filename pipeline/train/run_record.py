@@ -19,7 +19,7 @@ from crossfuse.pipeline.errors import InputError, OutageError, RunError
 from crossfuse.pipeline.serve.model_spec import ModelSpec
 from crossfuse.pipeline.storage.checksummed import (
     DamagedError,
-    read_checked,
+    map_checked,
     read_checksummed,
     write_checksummed,
 )
@@ -170,8 +170,7 @@ class StoredRun:
                 raise InputError(
                     f"data.{split} is not the data that the run was started with: files were "
                     "added, removed, renamed or rewritten. Point it at those, or start a new run."
-                    + repair
-                    * bool(awaited)
+                    + (repair if awaited else "")
                 )
             log.warning(f"data.{split} was repaired. The run goes on with its new values.")
         self.record.awaited_layouts = {}
@@ -224,15 +223,15 @@ class StoredRun:
             data.last_pass,
         )
 
-    def model_files(self, checkpoint: str) -> dict[str, Callable[[], bytes]]:
+    def model_files(self, checkpoint: str) -> dict[str, Callable[[], bytes | memoryview]]:
         """The files that make a checkpoint a model, each with a function that reads it."""
         stored = Checkpoint(self.folder.checkpoints / checkpoint)
         weights = [file for file in stored.manifest().files if file.is_in_model]
         return self._spec_files() | {file.name: partial(stored.read, file) for file in weights}
 
-    def _spec_files(self) -> dict[str, Callable[[], bytes]]:
+    def _spec_files(self) -> dict[str, Callable[[], bytes | memoryview]]:
         folder, checksums = self.folder.spec, self.record.blueprint
-        return {name: partial(read_checked, folder, name, checksums[name]) for name in checksums}
+        return {name: partial(map_checked, folder, name, checksums[name]) for name in checksums}
 
 
 def runs_folder(config: Config) -> Folder:

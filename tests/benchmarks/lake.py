@@ -103,7 +103,8 @@ def lists(folder):
     read = """
 data = find("check_data")(config := find("load_config")(sys.argv[1], ["data.fit_rows=30000"]))
 encoders, began = data.fit().encoders, time.perf_counter()
-rows = find("shuffled_rows")(config, encoders) if find("shuffled_rows") else config.data.shuffle_rows
+fitting = find("shuffled_rows")
+rows = fitting(config, encoders) if fitting else config.data.shuffle_rows
 for step, _ in enumerate(find("Reader")(data.splits["train"], encoders, 4096, 16, rows).batches()):
     if step == 0:
         print(f"first batch: {time.perf_counter() - began:.1f} s")
@@ -115,7 +116,7 @@ CASES = {case.__name__: case for case in (wide, fit, plan, lists)}
 
 
 def measure(title, arguments, environment, limit):
-    """Prints the process's own lines, its peak memory, and its time to the end or the first step."""
+    """Prints the process's last line, its peak memory, and its time to the end or to a step."""
     began, command = time.monotonic(), ["timeout", limit, sys.executable, *arguments]
     process = subprocess.Popen(
         [*map(str, command)],

@@ -1,6 +1,7 @@
 """Google's and Azure's stores, on emulators. No credential is looked up."""
 
 import base64
+import os
 import secrets
 import subprocess
 
@@ -16,6 +17,7 @@ from crossfuse.pipeline.data.sources.dataset import open_dataset
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.storage.locations import Folder, absolute
 from crossfuse.pipeline.storage.lock import LockHeldError, locked
+from crossfuse.pipeline.storage.mapped_files import LARGE_BYTES
 from crossfuse.pipeline.storage.outputs import kind_of, publish
 
 
@@ -87,6 +89,13 @@ def test_a_run_s_folder_and_an_output_are_written_and_removed(root, tmp_path):
     (tmp_path / "scores").write_bytes(as_parquet(clicks(10)))
     publish(tmp_path / "scores", f"{root}/out/scores.parquet")
     assert open_dataset(f"{root}/out/scores.parquet").rows == 10
+
+
+def test_a_large_file_is_mapped_through_a_local_copy(root):
+    folder, contents = Folder(root) / "large", memoryview(os.urandom(LARGE_BYTES))
+    folder.write("file", contents)
+    assert isinstance(found := folder.map("file"), memoryview)
+    assert bytes(found) == bytes(contents)
 
 
 def test_the_lock_has_one_holder_at_a_time(root):

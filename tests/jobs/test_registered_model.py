@@ -214,6 +214,6 @@ def test_damage_that_only_one_worker_reads_is_reported_as_bad_input(job, tmp_pat
     with damaged.open("r+b") as file:
         file.seek(pq.read_metadata(damaged).row_group(0).column(0).data_page_offset)
         file.write(b"\xff" * 40)
-    with pytest.raises(crossfuse.InputError, match=r"valid/b is truncated, damaged"):
+    with pytest.raises(crossfuse.InputError, match=r"valid/b: column 'site' can't .* is damaged"):
         crossfuse.train(job.config, [*OVERRIDES, "name=damaged", f"data.valid={damaged.parent}"])
     assert_failed_and_unregistered(job.client, "damaged")

@@ -19,6 +19,7 @@ from crossfuse.pipeline.data.features.numbers import as_floats, comparable, sign
 from crossfuse.pipeline.data.features.pretrained import Pretrained
 from crossfuse.pipeline.data.sources.schema import family
 from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.storage.mapped_files import scratch_array
 
 # A larger hashed table shares frequencies between rows, so that no worker keeps one for each.
 HASH_FREQUENCIES = 1 << 20
@@ -65,7 +66,7 @@ class _VocabularyFitter(Fitter):
         super().__init__(column, feature, kinds)
         # Spare room gives an id time to show that it is common before it is forgotten.
         capacity = None if feature.encoding == "exact" else max(2 * feature.size, 1 << 16)
-        self.counts = IdCounts(column, capacity)
+        self.counts = IdCounts(capacity)
         self.nulls = self.lookups = 0
 
     def add(self, chunk: Columns, marks: Marks) -> None:
@@ -126,7 +127,7 @@ class _VocabularyFitter(Fitter):
             )
         kept = most_common(counts, room)
         keys, counts = keys[kept], counts[kept]
-        frequencies = np.empty(encoders.RESERVED_ROWS + len(keys), np.float32)
+        frequencies = scratch_array(encoders.RESERVED_ROWS + len(keys), np.float32)
         frequencies[encoders.UNSEEN_ROW] = (self.lookups - counts.sum(dtype=float)) / rows
         frequencies[encoders.NULL_ROW] = self.nulls / rows
         np.divide(counts, rows, out=frequencies[encoders.RESERVED_ROWS :], dtype=float)
@@ -149,7 +150,7 @@ class _HashFitter(Fitter):
         no_frequencies = np.empty(0, np.float32)
         self.encoder = encoders.HashEncoder(column, self.kind, no_frequencies, feature.size)
         self.slots = min(feature.size, HASH_FREQUENCIES)
-        self.counts = IdCounts(column, self.slots)
+        self.counts = IdCounts(self.slots)
 
     def add(self, chunk: Columns, marks: Marks) -> None:
         for column, kind in self.kinds.items():

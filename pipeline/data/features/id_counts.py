@@ -8,13 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crossfuse.pipeline.data.features.ids import Keys
-from crossfuse.pipeline.errors import InputError
-from crossfuse.pipeline.system.memory import host_memory
+from crossfuse.pipeline.storage.mapped_files import scratch_array
 
 # Without a capacity, more ids than this go to disk, and come back in so many ranges of keys.
 SPILL_IDS, SPILL_RANGES = 1 << 21, 256
-# A known id's key and frequency, and their copy in the model's file.
-VOCABULARY_BYTES_PER_ID = 24
 
 
 class _Run(NamedTuple):
@@ -32,8 +29,8 @@ class _Run(NamedTuple):
 class IdCounts:
     """Forgets the rarest ids whenever it has more than `capacity`. With None, it keeps them all."""
 
-    def __init__(self, column: str, capacity: int | None) -> None:
-        self._column, self._capacity = column, capacity
+    def __init__(self, capacity: int | None) -> None:
+        self._capacity = capacity
         self._runs = [_Run(np.empty(0, np.uint64), np.empty(0, np.int64), None)]
         self._unmerged = 0
         self._spilled: list[tuple[int, NDArray[np.int64]]] = []
@@ -66,19 +63,12 @@ class IdCounts:
             is_kept = (run := self._runs[0]).all_evidence >= least
             return run.keys[is_kept], run.counts[is_kept].astype(float)
         self._spill()
-        # Pages that are never written take no memory.
         most, size = sum(int(ends[-1]) for _, ends in self._spilled), 0
-        most = min(most, host_memory()[1] // VOCABULARY_BYTES_PER_ID)
-        keys, counts = np.empty(most, np.uint64), np.empty(most, np.float32)
+        keys, counts = scratch_array(most, np.uint64), scratch_array(most, np.float32)
         with self._file:
             for run in self._ranges():
                 is_kept = run.all_evidence >= least
                 start, size = size, size + int(is_kept.sum())
-                if size > most:
-                    raise InputError(
-                        f"Column {self._column!r} has over {most:,} ids, more than the driver can "
-                        f"hold. Give it more memory, or set features.{self._column}.encoding=hash."
-                    )
                 keys[start:size], counts[start:size] = run.keys[is_kept], run.counts[is_kept]
         return keys[:size], counts[:size]
 

@@ -40,15 +40,15 @@ class Answers:
         return answer
 
     def files(
-        self, name: str, key: str | None, make: Callable[[], Mapping[str, bytes]]
-    ) -> Mapping[str, bytes]:
+        self, name: str, key: str | None, make: Callable[[], Mapping[str, bytes | memoryview]]
+    ) -> Mapping[str, bytes | memoryview]:
         """An answer that is too large for JSON. Only the latest of each `name` is kept."""
         if self._folder is None or key is None:
             return make()
         folder = self._folder / name
         with suppress(*_STORAGE_ERRORS):
             if checksums := self.get(key):
-                files = {file: folder.read(file) for file in checksums}
+                files = {file: folder.map(file) for file in checksums}
                 if checksums == _checksums(files):
                     return files
         made = make()
@@ -73,7 +73,7 @@ class Answers:
         return {}
 
 
-def _checksums(files: Mapping[str, bytes]) -> dict[str, int]:
+def _checksums(files: Mapping[str, bytes | memoryview]) -> dict[str, int]:
     return {name: zlib.crc32(contents) for name, contents in files.items()}
 
 

@@ -18,7 +18,7 @@ from crossfuse.pipeline.errors import RunError
 from crossfuse.pipeline.serve.blocks import TABLE_FILES, TOWERS_FILE
 from crossfuse.pipeline.serve.model_spec import ENCODERS_FILE, MANIFEST, ModelSpec
 from crossfuse.pipeline.serve.predictor import Predictor
-from crossfuse.pipeline.storage.checksummed import DamagedError, read_checked
+from crossfuse.pipeline.storage.checksummed import DamagedError, map_checked
 from crossfuse.pipeline.storage.locations import Folder
 from crossfuse.pipeline.train.checkpoint.files import Checkpoint, Manifest, StoredFile
 from crossfuse.pipeline.train.checkpoint.state import TrainingState
@@ -48,7 +48,7 @@ class WarmStart:
     def read_spec(self) -> ModelSpec:
         with self.reading():
             for name, crc32 in self.checksums.items():
-                read_checked(self.spec, name, crc32)
+                map_checked(self.spec, name, crc32)
             return ModelSpec.read(self.spec)
 
 
@@ -76,7 +76,7 @@ def staged_model(folder: Folder) -> WarmStart | None:
     """What `stage_model` has left in `folder`, if it finished."""
     if not Checkpoint(folder).is_committed():
         return None
-    checksums = {name: zlib.crc32(folder.read(name)) for name in (ENCODERS_FILE, MANIFEST)}
+    checksums = {name: zlib.crc32(folder.map(name)) for name in (ENCODERS_FILE, MANIFEST)}
     return WarmStart(folder, checksums, Checkpoint(folder))
 
 
@@ -84,7 +84,7 @@ def stage_model(model: Path, folder: Folder) -> WarmStart:
     """Copies an exported model into `folder`, as a checkpoint without an optimizer's state."""
 
     def copy(path: Path) -> int:
-        folder.write(path.name, contents := path.read_bytes())
+        folder.write(path.name, contents := Folder(str(model.absolute())).map(path.name))
         return zlib.crc32(contents)
 
     files = [StoredFile(TOWERS_FILE, copy(model / TOWERS_FILE), {})]

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from samples import catalog_config, click_config, clicks, make_setup, write
 
-from crossfuse.pipeline.data.features import id_counts
+from crossfuse.pipeline.data.features import fitters, key_index
 from crossfuse.pipeline.data.features.encoders import (
     NULL_ROW,
     UNSEEN_ROW,
@@ -96,10 +96,9 @@ def test_a_column_with_one_value_or_none_still_encodes(fit, encoding, value):
     assert max(map(abs, encode(encoder, [0.1, 0.2]))) < 5
 
 
-def test_more_exact_ids_than_memory_are_refused(fit, monkeypatch):
-    monkeypatch.setattr(id_counts, "host_memory", lambda: (0, 1000))
-    monkeypatch.setattr(id_counts, "SPILL_IDS", 100)
-    with pytest.raises(InputError, match="more than the driver can hold"):
+def test_more_exact_ids_than_a_table_has_rows_are_refused(fit, monkeypatch):
+    monkeypatch.setattr(fitters, "MAX_TABLE_ROWS", 500)
+    with pytest.raises(InputError, match="has 1,000 ids, and a table has 498 rows"):
         fit(np.arange(1000), kind="id", encoding="exact")
 
 
@@ -150,10 +149,14 @@ def test_bins_follow_their_definition(marks, numbers):
     assert found.tolist() == [*map(row, numbers)]
 
 
+@pytest.mark.parametrize("slot_bits", [1, key_index.MOST_SLOT_BITS])
 @given(*2 * [st.lists(st.integers(0, 2**64 - 1) | st.integers(0, 9), max_size=40)])
-def test_the_key_index_equals_a_search(known, others):
-    known, asked = sorted(set(known)), known + others
-    places, is_found = KeyIndex(np.array(known, np.uint64)).find(np.array(asked, np.uint64))
+def test_the_key_index_equals_a_search(slot_bits, known, others):
+    known, asked = sorted(set(known)), (known + others) * 3
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(key_index, "MOST_SLOT_BITS", slot_bits)
+        index = KeyIndex(np.array(known, np.uint64))
+    places, is_found = index.find(np.array(asked, np.uint64))
     assert is_found.tolist() == [key in known for key in asked]
     assert places[is_found].tolist() == [known.index(key) for key in asked if key in known]
 

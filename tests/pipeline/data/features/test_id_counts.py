@@ -9,7 +9,7 @@ from crossfuse.pipeline.data.features.ids import mix
 
 
 def test_counting_is_bounded_and_keeps_common_ids_that_come_late():
-    tally, held = IdCounts("x", capacity=1000), 0
+    tally, held = IdCounts(capacity=1000), 0
     for chunk in range(100):
         keys = np.arange(10_000 * chunk, 10_000 * (chunk + 1), dtype=np.uint64)
         tally.add(keys, np.ones(len(keys), int))
@@ -25,9 +25,9 @@ def test_counting_is_bounded_and_keeps_common_ids_that_come_late():
 def test_every_id_is_counted_whether_or_not_the_counts_go_to_disk(monkeypatch, spill_ids):
     monkeypatch.setattr(id_counts, "SPILL_IDS", spill_ids)
     draws = mix(np.random.default_rng(0).integers(4000, size=(12, 500)).astype(np.uint64))
-    total = IdCounts("x", None)
+    total = IdCounts(None)
     for own in draws:
-        task = IdCounts("x", None)
+        task = IdCounts(None)
         task.add(*count_sorted(np.sort(own)))
         total.merge(task)
         total.compact()
