@@ -4,22 +4,15 @@ python tests/benchmarks/large_tables.py [--gb 8] [--rows 1000000] [KEY=VALUE]...
 """
 
 import argparse
-import json
 import os
-import re
-import subprocess
-import sys
 import tempfile
-import time
-from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
+from memory_watch import watched
 
 from crossfuse.pipeline.config.training import CheckpointConfig
 from crossfuse.pipeline.tracking.store import connect
@@ -27,7 +20,6 @@ from crossfuse.pipeline.tracking.store import connect
 WORKERS, TABLES = 4, 4
 # With the linear term, a row is 64 floats.
 EMBEDDING_DIM, ROW_BYTES = 63, 256
-LOOK_SECONDS = 0.05
 BATCH, SAVES = 4096, 3
 
 
@@ -38,30 +30,6 @@ def write_rows(path, rows, seed):
     columns["click"] = random.logistic(size=rows) < columns["id0"] % 3 - 2
     pq.write_table(pa.table(columns), path, row_group_size=100_000)
     return path
-
-
-def watched(*arguments):
-    """Runs a command, prints the peak of each kind of its processes, and gives its result."""
-    command = [sys.executable, "-m", "crossfuse", *arguments, "--json"]
-    job, began = psutil.Popen(command, stdout=subprocess.PIPE), time.monotonic()
-    peaks, family, listed_at = Counter(), [job], 0
-    while job.poll() is None:
-        with suppress(psutil.NoSuchProcess):
-            if time.monotonic() - listed_at > 1:
-                family, listed_at = [job, *job.children(recursive=True)], time.monotonic()
-        for process in family:
-            with suppress(OSError, TypeError):
-                status = Path(f"/proc/{process.pid}/status").read_text()
-                name = "driver" if process is job else status.split()[1]
-                peaks[name] = max(
-                    peaks[name], 1024 * int(re.search(r"RssAnon:\s*(\d+)", status)[1])
-                )
-        time.sleep(LOOK_SECONDS)
-    if job.returncode:
-        sys.exit(job.returncode)
-    largest = ", ".join(f"{name} {size / 1e9:.2f} GB" for name, size in peaks.most_common(3))
-    print(f"{arguments[0]}: {time.monotonic() - began:.0f} s; {largest}")
-    return json.load(job.stdout)
 
 
 def main():
@@ -88,6 +56,9 @@ def main():
         Path(scratch, "config.yaml").write_text(yaml.safe_dump(tree))
         run = watched("train", f"{scratch}/config.yaml", *options.overrides)
         scored = watched("evaluate", run["model_uri"], data["valid"])
+        watched("export", run["model_uri"], "-o", f"{scratch}/export")
+        written = sum(file.stat().st_size for file in Path(scratch, "export").rglob("*"))
+        print(f"export's output: {written / 1e9:.2f} GB")
         files = Path(scratch, "artifacts").rglob("tables-*")
         print(f"exported tables: {sum(file.stat().st_size for file in files) / 1e9:.2f} GB")
         print(
