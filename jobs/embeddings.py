@@ -84,7 +84,7 @@ def _new_ids(dataset: Dataset, encoders: Encoders, field: int) -> Iterator[pa.Ar
     encoder, seen = encoders.lookups[field], np.empty(0, np.uint64)
     roles = sources_of({encoder.column: encoder.kind}, encoders.derived)
     split = [d for d in encoders.derived if (d.column, d.form) == (encoder.column, "items")]
-    dataset = for_model(dataset, roles)
+    dataset = for_model(dataset, roles, encoders.spellings)
     (column,) = roles
     spellings = {c: spelling for c, spelling in encoders.spellings.items() if c == column}
     for file, raw in dataset.chunks([column]):

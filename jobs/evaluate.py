@@ -24,7 +24,7 @@ def evaluate(model: str | Path, data: str | Path) -> EvaluateResult:
     with open_model(model) as predictor:
         dataset = with_types(dataset, predictor.target.roles)
         target = predictor.target.for_scoring(dataset)
-        dataset = for_model(dataset, predictor.encoders.roles)
+        dataset = for_model(dataset, predictor.encoders.roles, predictor.encoders.spellings)
         grouped = GroupMetrics(dataset.rows) if target.has_group_metrics else None
         card, unseen = Scorecard(target.tasks, grouped), UnseenIds(predictor.encoders)
         scorer = SliceScorer(predictor, list(target.roles))

@@ -87,7 +87,7 @@ def explain(
         labels = [each.label for each in predictor.target.each]
         if (label := label or labels[0]) not in labels:
             raise InputError(f"The model has no label {label!r}.{did_you_mean(label, labels)}")
-        dataset = for_model(dataset, predictor.encoders.roles)
+        dataset = for_model(dataset, predictor.encoders.roles, predictor.encoders.spellings)
         sample, place = _sample(predictor, dataset, rows), labels.index(label)
         file, raw = dataset.row(row, list(predictor.encoders.roles))
         with file.named_in_errors():

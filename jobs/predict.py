@@ -81,7 +81,7 @@ def predict(
             dataset = stack.enter_context(
                 converted(str(data), paths, text_format, predictor.spec, made.parent, keep)
             )
-        dataset = for_model(dataset, roles)
+        dataset = for_model(dataset, roles, predictor.encoders.spellings)
         schema = output_schema(predictor, dataset, keep)
         folder = stack.enter_context(folder_of_parts(str(output))) if in_parts else None
         calls: list[Call] = [(SliceScorer.output_rows, own, schema) for own in slices_of(dataset)]

@@ -108,15 +108,16 @@ def train_and_register(
 
 
 def _allow_repair(stored: StoredRun, data: CheckedData, error: str) -> None:
-    paths = {file.path for dataset in data.datasets.values() for file in dataset.files}
-    if (
-        ": column " in error
-        and error.partition(": column ")[0] in paths
-        and not stored.record.night
-    ):
-        with suppress(RunError, OSError):
-            stored.await_repair(data)
-        log.info("Correct the value in its file, or let it count as null: data.max_unusable=N.")
+    path, is_about_a_column, _ = error.partition(": column ")
+    files = (file for dataset in data.datasets.values() for file in dataset.files)
+    file = next((file for file in files if file.path == path), None)
+    if not (file and is_about_a_column) or stored.record.night:
+        return
+    with suppress(RunError, OSError):
+        stored.await_repair(data)
+    # A table is corrected by a new version, which a resumed run would not read.
+    repair = "in its file" if file.stored.columns is None else "in the table and start anew"
+    log.info(f"Correct the value {repair}, or let it count as null: data.max_unusable=N.")
 
 
 def _train_on_ray(data: CheckedData, stored: StoredRun, run: TrackedRun) -> None:

@@ -83,7 +83,7 @@ def summarise(
     # With the labels, since correcting some can leave a footer as it was.
     fingerprint = f"{dataset.fingerprint}{split.labels_crc32:08x}"
     if first.stored.columns is not None:
-        fingerprint = contents_fingerprint(dataset)
+        fingerprint = contents_fingerprint(dataset, {*target.roles, *watched})
     counts, columns = (split.rows, split.positives), frozenset(dataset.columns)
     classes = [other for other in target.others if not other.is_regression]
     others = {other.label: count_split(dataset, other).positives for other in classes}

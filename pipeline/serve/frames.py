@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from crossfuse.pipeline.data.features.ids import distinct_ids
 from crossfuse.pipeline.data.features.roles import Role, check_type
-from crossfuse.pipeline.data.sources.flat import flat_columns, is_plain
-from crossfuse.pipeline.data.sources.schema import family, parents
+from crossfuse.pipeline.data.sources.flat import flat_columns, is_plain, parents
+from crossfuse.pipeline.data.sources.schema import family
 from crossfuse.pipeline.data.sources.sizes import check_sizes
 from crossfuse.pipeline.data.sources.spark_vectors import dense_vectors, vector_fields
 from crossfuse.pipeline.errors import InputError, did_you_mean

@@ -3,9 +3,11 @@
 import errno
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from pyarrow import fs
@@ -16,6 +18,7 @@ from crossfuse.pipeline.storage.mapped_files import LARGE_BYTES, mapped, shared_
 from crossfuse.pipeline.storage.stores import file_system
 
 CATALOG_SCHEME = "iceberg://"
+DOWNLOAD_BYTES = 16 << 20
 _SPELLINGS = {"s3a": "s3", "s3n": "s3", "gcs": "gs", "abfss": "abfs"}
 # For each store: the mark of its errors in Arrow's text, and the settings to check.
 _STORES = {
@@ -129,7 +132,7 @@ class Folder:
                 return mapped(Path(info.path))
             return shared_on_host(
                 f"{self}/{name} {info.size} {info.mtime_ns}",
-                lambda copy: fs.copy_files(info.path, str(copy), source_filesystem=store),
+                partial(_download, store, info.path),
             )
 
     def write(self, name: str, contents: bytes | memoryview) -> None:
@@ -172,6 +175,11 @@ class Folder:
     def _open(self, waits_for_writes: bool = False) -> Iterator[tuple[fs.FileSystem, str]]:
         with store_errors(self.location):
             yield locate(self.location, waits_for_writes)
+
+
+def _download(store: fs.FileSystem, path: str, copy: Path) -> None:
+    with store.open_input_stream(path, compression=None) as source, copy.open("wb") as file:
+        shutil.copyfileobj(source, file, DOWNLOAD_BYTES)
 
 
 def _write_durably(path: Path, contents: bytes | memoryview) -> None:

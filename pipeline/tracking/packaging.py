@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import crossfuse
 from crossfuse.models.catalog import BUNDLED, own_package, package_path
 from crossfuse.pipeline.data.features.target import Target
-from crossfuse.pipeline.data.sources.schema import parents
+from crossfuse.pipeline.data.sources.flat import parents
 from crossfuse.pipeline.serve.predictor import answer_names
 
 if TYPE_CHECKING:

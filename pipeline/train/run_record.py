@@ -181,7 +181,7 @@ class StoredRun:
         """Lets the next driver go on with rewritten files, after a value in one was refused."""
         self.record.awaited_layouts = data.layouts
         self.record.row_groups = {
-            name: {file.identity: [*file.stored_rows] for file in dataset.files}
+            name: {file.path: [*file.stored_rows] for file in dataset.files}
             for name, dataset in data.datasets.items()
         }
         self.save()

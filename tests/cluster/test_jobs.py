@@ -135,7 +135,7 @@ def test_a_damaged_file_on_s3_is_bad_input_and_no_outage(workload):
     Folder(DATA).write("damaged.parquet", bytes(contents))
     job = workload.crossfuse("init", f"{DATA}/damaged.parquet", "--label", "click", "-o", "c.yaml")
     assert job.wait() == 2
-    assert "truncated, damaged or not Parquet" in job.log
+    assert "column 'site' can't be read: it is damaged" in job.log
 
 
 def test_without_an_mlflow_server_the_model_stays_on_s3_to_be_registered(workload, undisturbed):

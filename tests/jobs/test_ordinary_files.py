@@ -35,7 +35,8 @@ def fitted(path, **options):
 
 
 def of_file(encoders, path):
-    chunks = for_model(open_dataset(path), encoders.roles).chunks([*encoders.roles])
+    dataset = for_model(open_dataset(path), encoders.roles, encoders.spellings)
+    chunks = dataset.chunks([*encoders.roles])
     return pa.Table.from_batches([encoders.encode(raw) for _, raw in chunks]).to_pandas().map(str)
 
 
@@ -56,6 +57,40 @@ def test_a_folder_s_value_is_the_same_as_a_number_a_boolean_or_its_own_text(tmp_
     encoders = fitted(write(tmp_path / "typed", stored))
     in_folders = of_file(encoders, write(tmp_path / "e/hour_id=03/mobile=true/part", BASE))
     assert in_folders[:200].equals(of_file(encoders, tmp_path / "typed")[:200])
+
+
+def test_a_padded_folder_is_its_number_beside_a_named_one(tmp_path):
+    for hour in ("03", "11", "unknown"):
+        write(tmp_path / f"d/hour={hour}/part", BASE)
+    encoders = fitted(tmp_path / "d")
+    rows = [{"site": "s0", "hour": hour} for hour in ("03", 3, "unknown")]
+    padded, number, named = (of_request(encoders, [row]).to_numpy().tolist()[0] for row in rows)
+    assert padded == number != named
+    assert "0" not in number + named
+
+
+def test_text_that_trained_with_a_decimal_comma_is_scored_with_one(tmp_path):
+    texts = {"price": [f"{n % 3 + 1}.000" + ",5" * (n % 2) for n in N], "minute": ["07"] * ROWS}
+    path = write(tmp_path / "d", texts | {"click": CLICK})
+    config = write_config(tmp_path, dict.fromkeys(texts, "number"), train=path, valid=path)
+    encoders = check_data(load_config(config)).fit().encoders
+    expected = of_request(encoders, [{"price": 2000.0, "minute": 7}])
+    assert not expected.equals(of_request(encoders, [{"price": 2.0, "minute": 7}]))
+    row = {"price": "2.000", "minute": "07"}
+    assert of_request(encoders, [row]).equals(expected)
+    assert of_file(encoders, write(tmp_path / "one", pa.Table.from_pylist([row]))).equals(expected)
+
+
+def test_a_further_partition_folder_leaves_a_file_s_identity(tmp_path):
+    days = [write(tmp_path / f"day={day}/part", BASE).parent for day in (1, 2)]
+    assert open_dataset(days[:1]).files[0].identity == open_dataset(days).files[0].identity
+    assert "day" in open_dataset(days).own_columns
+
+
+def test_long_cells_that_repeat_as_deltas_come_in_small_chunks(tmp_path):
+    options = {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}
+    path = write(tmp_path / "d", {"page": ["x" * 200_000] * 2000}, **options)
+    assert next(open_dataset(path).chunks(["page"]))[1].nbytes < 100e6
 
 
 def test_a_folder_above_the_data_counts_only_if_it_is_named(tmp_path):

@@ -16,6 +16,7 @@ from crossfuse.pipeline.train.checkpoint.warm_start import stage_model
 from crossfuse.pipeline.train.events import Validated
 from crossfuse.pipeline.train.prepare import check_data
 from crossfuse.pipeline.train.run_record import StoredRun
+from crossfuse.pipeline.train.schedule import LEAST_GAIN
 
 SHORT = ["train.batch_size=128", "train.epochs=4", "train.learning_rate=0.005"]
 UNTRAINED = ["train.epochs=1", "train.learning_rate=1e-12", "train.table_learning_rate=1e-12"]
@@ -80,8 +81,11 @@ def test_a_run_that_validates_within_epochs_stops_and_resumes_there(tmp_path):
     resumed = train(setup, 2)
     seen = [event for event in whole.outcome.history if isinstance(event, Validated)]
     assert [(e.step, e.epoch, e.part) for e in seen[:3]] == [(9, 1, 1), (17, 1, 2), (25, 1, 3)]
-    assert [event.is_best for event in seen[-3:]] == [True, False, False]
-    assert whole.outcome.evaluations["valid"].metrics == seen[-3].valid
+    # It ends two validations after its last gain. A smaller rise is still the best.
+    *_, gained, next_to_last, last = scores = [event.valid["group_auc"] for event in seen]
+    assert gained == max(scores[:-2])
+    assert max(next_to_last, last) < gained * (1 + LEAST_GAIN)
+    assert whole.outcome.evaluations["valid"].metrics == seen[np.argmax(scores)].valid
     assert resumed.started.step == 14
     assert resumed.scores.tolist() == whole.scores.tolist()
     assert whole.stored_scores() == pytest.approx(whole.scores, abs=1e-6)
@@ -129,7 +133,9 @@ def test_further_labels(config, bought, loss, keep):
         known = scores["score_bought"][rows["click"]]
         assert known.mean() == pytest.approx(rows["bought"].dropna().mean(), rel=0.15)
         assert scores["score_spend"].mean() == pytest.approx(rows["spend"].mean(), rel=0.2)
-    assert trained.outcome.metrics["test_bought_auc"] > 0.65
+    # The test split has too few clicks for a steady figure.
+    more = write(config.parent / "more", requests(1000, 9))
+    assert crossfuse.evaluate(trained.export(), more).metrics["bought_auc"] > 0.65
 
 
 def test_fine_tuning_starts_from_the_model_s_scores(config, trained):

@@ -229,7 +229,8 @@ def test_a_model_trained_by_hand_is_promoted_and_learns_on(team, monkeypatch):
 def test_a_day_that_only_validated_a_model_trained_by_hand_is_still_to_learn(team, monkeypatch):
     monkeypatch.setattr(session, "check_local_machine", lambda config: None)
     team.write(2)
-    crossfuse.promote(crossfuse.train(team.config, [*SMALL, "data.time=date"]).model_uri)
+    by_date = [*SMALL, "data.time=date", "data.learn_valid=false"]
+    crossfuse.promote(crossfuse.train(team.config, by_date).model_uri)
     team.night(2)
     assert Registry(team.name).versions()[0].tags["days"] == "2026-01-02"
 

@@ -11,13 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from crossfuse.pipeline.data.features.roles import Role, are_compatible, check_columns
+from crossfuse.pipeline.data.features.spellings import DECIMAL_COMMA
 from crossfuse.pipeline.data.features.target import MOST_CLASS_NUMBERS
 from crossfuse.pipeline.data.features.times import time_order
 from crossfuse.pipeline.data.sources.dataset import Dataset
 from crossfuse.pipeline.data.sources.footer import FileColumns
 from crossfuse.pipeline.data.sources.parquet_file import DataFile
 from crossfuse.pipeline.data.sources.sample import sample_rows
-from crossfuse.pipeline.data.sources.schema import column_families, family, parents
+from crossfuse.pipeline.data.sources.schema import column_families, family
 from crossfuse.pipeline.errors import InputError
 
 if TYPE_CHECKING:
@@ -32,22 +33,27 @@ FEW_VALUES = 50
 log = logging.getLogger(__name__)
 
 
-def with_types(dataset: Dataset, roles: Mapping[str, Role]) -> Dataset:
+def with_types(
+    dataset: Dataset, roles: Mapping[str, Role], spellings: Mapping[str, str] = {}
+) -> Dataset:
     """Reads what it can as these roles need. `check_columns` refuses the rest."""
-    dataset = _with_null_structs(dataset, roles)
+    dataset = dataset.with_null_structs(roles)
     texts = {}
     for column, role in roles.items():
         if not are_compatible(_families(dataset, column), role):
             dataset = _with_empty_as_null(dataset, column)
         if "text" in _families(dataset, column) and role not in ("id", "text"):
             texts[column] = role
-    found = [_for_role(c, cells, texts[c]) for c, cells in _sample(dataset, [*texts]).items()]
+    found = [
+        _for_role(column, cells, texts[column], spellings.get(column) == DECIMAL_COMMA)
+        for column, cells in _sample(dataset, [*texts]).items()
+    ]
     return _parsing(dataset, _settled([*filter(None, found)], is_needed=True))
 
 
-def for_model(dataset: Dataset, roles: Mapping[str, Role]) -> Dataset:
+def for_model(dataset: Dataset, roles: Mapping[str, Role], spellings: Mapping[str, str]) -> Dataset:
     """The data set as a model reads it, with its columns checked."""
-    check_columns(dataset := with_types(dataset, roles), roles)
+    check_columns(dataset := with_types(dataset, roles, spellings), roles)
     return dataset
 
 
@@ -56,7 +62,7 @@ def with_guessed_types(dataset: Dataset, columns: Sequence[str]) -> Dataset:
     from crossfuse.pipeline.data.sources.column_type import ColumnType
     from crossfuse.pipeline.data.sources.readings import every_reading
 
-    dataset = _with_null_structs(dataset, columns)
+    dataset = dataset.with_null_structs(columns)
     for column in (column for column in columns if len(_families(dataset, column)) > 1):
         dataset = _with_empty_as_null(dataset, column)
     stored = [column for column in columns if _families(dataset, column)]
@@ -82,21 +88,6 @@ def _families(dataset: Dataset, column: str) -> Collection[str]:
     with suppress(InputError):
         return column_families(dataset, column)
     return ()
-
-
-def _with_null_structs(dataset: Dataset, columns: Collection[str]) -> Dataset:
-    """A struct that is null in all of a file's rows may be stored without its fields."""
-
-    def completed(file: DataFile) -> DataFile:
-        stored = file.layout.types
-        absent = [c for c in fields if c not in stored and c not in file.partitions]
-        structs = {p for column in absent for p in parents(column) if p in stored}
-        empty = {*filter(file.is_empty, structs)}
-        return file.with_nulls_for([*sorted(empty), *(c for c in absent if empty & {*parents(c)})])
-
-    fields = [column for column in columns if "." in column]
-    fields = [c for c in fields if not all(c in f.layout.types for f in dataset.unlike_files)]
-    return replace(dataset, files=tuple(map(completed, dataset.files))) if fields else dataset
 
 
 def _with_empty_as_null(dataset: Dataset, column: str) -> Dataset:
@@ -138,13 +129,14 @@ def _are_times(column: str, cells: pa.Array) -> bool:
     return False
 
 
-def _for_role(column: str, cells: pa.Array, role: Role) -> "ColumnType | None":
+def _for_role(column: str, cells: pa.Array, role: Role, has_comma: bool) -> "ColumnType | None":
     """Its type, if nearly all of the cells have one. The others are refused when they are read."""
     from crossfuse.pipeline.data.sources import readings
     from crossfuse.pipeline.data.sources.column_type import NEARLY_ALL, ColumnType, without_missing
 
     # Fractions may come after the sample.
-    own = [r for r in readings.every_reading() if family(r.dtype) in ("boolean", "float")]
+    own: list[readings.Reading] = [readings.Boolean(pa.bool_(), None)]
+    own += [readings.Number(pa.float64(), mark, role == "number") for mark in ".,"[has_comma:]]
     distinct = without_missing(cells.unique()).drop_null()
     if role == "label" and len(distinct) <= MOST_CLASS_NUMBERS:
         return None

@@ -1,6 +1,6 @@
 """Knows a row by its values, since compacting a lake table moves it. Nights store these hashes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import numpy as np
@@ -13,21 +13,21 @@ from crossfuse.pipeline.data.features.times import time_order
 from crossfuse.pipeline.data.sources.dataset import Dataset
 from crossfuse.pipeline.data.sources.parquet_file import RowGroup
 from crossfuse.pipeline.data.sources.scans import scan
-from crossfuse.pipeline.data.sources.schema import column_families, family
+from crossfuse.pipeline.data.sources.schema import family
 
 
 def row_hashes(raw: pa.RecordBatch, columns: Sequence[str]) -> Keys:
     """A null adds nothing, so a new column leaves the older rows' hashes as they were."""
     hashes = np.zeros(len(raw), np.uint64)
     for column in columns:
-        hashes += _value_hashes(column, raw[column])
+        own, (salt,) = _value_hashes(column, raw[column]), row_keys(column, pa.array([column]))
+        hashes += np.where(own == 0, 0, mix(own + salt))
     return mix(hashes)
 
 
-def contents_fingerprint(dataset: Dataset) -> str:
-    """The same for the same rows, in any files and any order."""
-    kinds = {column: column_families(dataset, column) for column in dataset.own_columns}
-    columns = [c for c in kinds if not any(name.endswith("other") for name in kinds[c])]
+def contents_fingerprint(dataset: Dataset, names: Iterable[str]) -> str:
+    """The same for the same values of these columns, in any files and any order of rows."""
+    columns = sorted(names)
     sums = scan(partial(_summed, columns), dataset.groups(), lambda _: f"row hashes {columns}")
     return f"{dataset.rows}-{sum(sums) % 2**64:016x}"
 

@@ -1,4 +1,4 @@
-"""Ids that were no text in training may arrive as text: in a folder's name, or in JSON."""
+"""Values that were no text in training may arrive as text: in a folder's name, or in JSON."""
 
 import base64
 import binascii
@@ -14,9 +14,10 @@ from crossfuse.pipeline.data.sources.dataset import Dataset
 from crossfuse.pipeline.data.sources.schema import column_families, family
 
 # Stored models have these names. A column whose ids all have N bytes is `bytes:N`.
-NUMBER, BYTES = "number", "bytes"
+NUMBER, BYTES, DECIMAL_COMMA = "number", "bytes", "decimal comma"
 _BOOLEAN = "(?i:true|false)"
 _WHOLE = r"(-?)0*(\d+?)(\.0*)?"
+_WITH_COMMA = r"^-?([1-9]\d{0,2}(\.\d{3})+(,\d*)?|\d*,\d+)$"
 
 
 def find_spellings(dataset: Dataset, roles: Mapping[str, Role]) -> dict[str, str]:
@@ -29,8 +30,11 @@ def find_spellings(dataset: Dataset, roles: Mapping[str, Role]) -> dict[str, str
             texts.append(column)
         elif roles[column] == "number":
             found |= {column: NUMBER} if "boolean" in stored or _all(folders, _BOOLEAN) else {}
+            parsed = (file.parsed[column] for file in dataset.files if column in file.parsed)
+            if any(each.conventions == {","} for each in parsed):
+                found[column] = DECIMAL_COMMA
         elif stored <= {"integer", "float", "boolean"} and (
-            _all(folders, f"{_BOOLEAN}|{_WHOLE}") or (stored and folders.null_count == len(folders))
+            _are_numbers(folders) or (stored and folders.null_count == len(folders))
         ):
             found[column] = NUMBER
     groups = dataset.groups()
@@ -64,6 +68,13 @@ def _all(texts: pa.Array, pattern: str) -> bool:
     return bool(pc.all(pc.match_substring_regex(texts, f"^({pattern})$")).as_py())
 
 
+def _are_numbers(folders: pa.Array) -> bool:
+    """Whether all are, or some are beside names such as `unknown` and no two would become one."""
+    fitting = folders.filter(pc.match_substring_regex(folders, f"^({_BOOLEAN}|{_WHOLE})$"))
+    is_clear = len(_respelled(fitting, NUMBER).unique()) == len(fitting)
+    return len(fitting) > 0 and (is_clear or len(fitting) == len(folders.drop_null()))
+
+
 def _of_text(pieces: Sequence[pa.Array]) -> str | None:
     pieces = [p.flatten() if family(p.type).startswith("list") else p for p in pieces]
     pieces = [piece for piece in pieces if piece.null_count < len(piece)]
@@ -92,6 +103,9 @@ def _respelled(values: pa.Array, spelling: str) -> pa.Array:
     if spelling == NUMBER:
         for pattern, plain in {_WHOLE: r"\1\2", "(?i:true)": "1", "(?i:false)": "0"}.items():
             texts = pc.replace_substring_regex(texts, f"^{pattern}$", plain)
+    elif spelling == DECIMAL_COMMA:
+        pointed = pc.replace_substring(pc.replace_substring(texts, ".", ""), ",", ".")
+        texts = pc.if_else(pc.match_substring_regex(texts, _WITH_COMMA), pointed, texts)
     else:
         length = int(spelling.partition(":")[2] or 0)
         texts = pa.array([_decoded(text, length) for text in texts.to_pylist()], pa.large_binary())

@@ -1,7 +1,7 @@
 """A data set: its files, with their footers read and their live rows counted."""
 
 import hashlib
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from crossfuse.pipeline.data.sources.decoding import checked_footer, group_starts
 from crossfuse.pipeline.data.sources.file_bytes import open_file
+from crossfuse.pipeline.data.sources.flat import parents
 from crossfuse.pipeline.data.sources.footer import Footer, read_footers
 from crossfuse.pipeline.data.sources.listing import Location, list_files, location_names
 from crossfuse.pipeline.data.sources.parquet_file import DataFile, RowGroup
@@ -18,7 +19,7 @@ from crossfuse.pipeline.data.sources.spark_vectors import vector_fields
 from crossfuse.pipeline.data.sources.stored_file import StoredFile
 from crossfuse.pipeline.errors import InputError
 
-# The rows in each group, by a file's identity.
+# The rows in each group, by a file's path.
 RowGroups = Mapping[str, Sequence[int]]
 
 
@@ -53,7 +54,7 @@ class Dataset:
         for file in self.unlike_files:
             hidden.update(*map(vector_fields, file.layout.vectors))
         # A struct that was null throughout one file is a column there.
-        structs = {name[:n] for name in self.columns for n in range(len(name)) if name[n] == "."}
+        structs = {struct for name in self.columns for struct in parents(name)}
         for name in structs & self.columns.keys():
             holders = (file for file in self.unlike_files if name in file.layout.types)
             if all(name not in f.layout.vectors and f.is_empty(name) for f in holders):
@@ -77,6 +78,20 @@ class Dataset:
         wanted = dict.fromkeys(columns).keys()
         absent = (sorted(wanted - f.layout.types.keys() - f.partitions.keys()) for f in self.files)
         return replace(self, files=tuple(map(DataFile.with_nulls_for, self.files, absent)))
+
+    def with_null_structs(self, columns: Collection[str]) -> "Dataset":
+        """A struct that is null in all of a file's rows may be stored without its fields."""
+
+        def completed(file: DataFile) -> DataFile:
+            stored = file.layout.types
+            absent = [c for c in fields if c not in stored and c not in file.partitions]
+            empty = {*filter(file.is_empty, {p for c in absent for p in parents(c) if p in stored})}
+            nulls = [column for column in absent if empty & {*parents(column)}]
+            return file.with_nulls_for([*sorted(empty), *nulls])
+
+        fields = [column for column in columns if "." in column]
+        fields = [c for c in fields if not all(c in f.layout.types for f in self.unlike_files)]
+        return replace(self, files=tuple(map(completed, self.files))) if fields else self
 
     def row(self, number: int, columns: Sequence[str]) -> tuple[DataFile, pa.RecordBatch]:
         for file, group in self.groups():
@@ -119,15 +134,10 @@ def dataset_of(
     where: str | None = None,
     row_groups: Mapping[str, Sequence[int]] = {},
 ) -> Dataset:
-    condition = None
-    if where is not None:
-        from crossfuse.pipeline.data.sources.row_filter import RowFilter
+    def opened(chosen: Sequence[StoredFile]) -> list[DataFile]:
+        return [*map(partial(_data_file, row_groups), chosen, read_footers(chosen))]
 
-        condition = RowFilter.parse(where, listed)
-        listed = condition.in_chosen_folders(listed)
-    files = [*map(partial(_data_file, row_groups), listed, read_footers(listed))]
-    if condition:
-        files = _filtered([replace(file, where=condition) for file in files])
+    files = opened(listed) if where is None else _filtered(listed, where, opened)
     if not (files := [file for file in files if any(file.group_rows)]):
         if where is not None:
             raise InputError(f"No row of {name} passes data.filter, {where}.")
@@ -137,7 +147,7 @@ def dataset_of(
 
 def _data_file(row_groups: RowGroups, stored: StoredFile, footer: Footer) -> DataFile:
     layout, rows, digest = footer
-    earlier = row_groups.get(stored.identity, rows)
+    earlier = row_groups.get(stored.path, rows)
     rows = tuple(earlier) if sum(earlier) == sum(rows) else rows
     # A table's column that is newer than this file is null in it.
     given = dict.fromkeys(stored.columns or ()) | dict(stored.partitions)
@@ -146,7 +156,22 @@ def _data_file(row_groups: RowGroups, stored: StoredFile, footer: Footer) -> Dat
     return DataFile(stored, layout, partitions, rows, tuple((rows - gone).tolist()), digest)
 
 
-def _filtered(files: list[DataFile]) -> list[DataFile]:
+def _filtered(
+    listed: Sequence[StoredFile],
+    where: str,
+    opened: Callable[[Sequence[StoredFile]], list[DataFile]],
+) -> list[DataFile]:
+    from crossfuse.pipeline.data.sources.row_filter import RowFilter
+
+    condition = RowFilter.parse(where, listed)
+    files = opened(chosen := condition.in_chosen_folders(listed))
+    # A file's own column is the one that is read, and only a table keeps it equal to the folder's.
+    plain = [file for file in files or opened(listed[:1]) if file.stored.columns is None]
+    own = {name for file in plain for name in file.stored.partitions if name in file.layout.types}
+    if own and len(wider := condition.in_chosen_folders(listed, own)) > len(chosen):
+        files = opened(wider)
+    complete = Dataset("", tuple(files)).with_null_structs(condition.names)
+    files = [replace(file, where=condition) for file in complete.files]
     groups = Dataset("", tuple(files)).groups()
     counts = dict(zip(groups, scan(_passing_rows, groups, lambda _: "filter"), strict=True))
     return [
@@ -162,12 +187,11 @@ def _passing_rows(rows: RowGroup) -> int:
     assert file.where is not None
     with file.named_in_errors():
         columns = file.where.columns_in(file.columns)
-        stored = {c: file.layout.renamed.get(c, c) for c in columns if c not in file.partitions}
         with open_file(file.stored) as opened:
             metadata = checked_footer(file.stored, opened, file.footer_digest)
             is_as_stored = np.array_equal(np.diff(group_starts(opened.footer)), file.stored_rows)
         if is_as_stored and not file.where.may_hold_in(
-            metadata.row_group(group), stored, file.partitions
+            metadata.row_group(group), file.layout, file.partitions
         ):
             return 0
         chunks = filter(len, replace(file, where=None).live_chunks(group, columns))

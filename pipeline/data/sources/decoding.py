@@ -48,6 +48,8 @@ def decoded_chunks(
 
 def checked_footer(stored: StoredFile, file: OpenFile, digest: str) -> pq.FileMetaData:
     if footer_digest(file.footer) != digest:
+        if stored.columns is not None:
+            raise InputError(f"{stored.path} was rewritten outside its table's log. Restore it.")
         raise InputError(f"{stored.path} changed during the job. Run again once it is written.")
     return parsed_footer(file.footer)
 
@@ -82,17 +84,18 @@ def _reader(
     )
 
 
-def _longest_value(file: OpenFile, metadata: pq.FileMetaData, group: int, leaf: str) -> int:
-    """The length of the longest text in a column's dictionary, which comes with its first rows."""
-    chunks = _reader(file, metadata, group, [leaf]).iter_batches(64, [group], [leaf], False)
-    for chunk in chunks:
+def _longest_value(
+    file: OpenFile, metadata: pq.FileMetaData, group: int, leaf: str, is_coded: bool
+) -> int:
+    """The length of the longest text in a column's dictionary, or else among its first rows."""
+    reader = _reader(file, metadata, group, [leaf] * is_coded)
+    for chunk in reader.iter_batches(64, [group], [leaf], False):
         values = chunk[0]
         while pa.types.is_nested(values.type):
             values = values.field(0) if pa.types.is_struct(values.type) else values.flatten()
-        if not pa.types.is_dictionary(values.type):
-            break
-        if len(values.dictionary):
-            return int(pc.max(pc.binary_length(values.dictionary)).as_py())
+        values = values.dictionary if pa.types.is_dictionary(values.type) else values
+        if values.null_count < len(values):
+            return int(pc.max(pc.binary_length(values.cast(pa.large_binary()))).as_py())
     return 0
 
 

@@ -32,6 +32,11 @@ def flat_columns(name: str, values: pa.Array) -> Iterator[tuple[str, pa.Array]]:
         yield name, _plain(values)
 
 
+def parents(column: str) -> list[str]:
+    """The structs that a column may be a field of, the nearest first."""
+    return [column[:end] for end in range(len(column) - 1, 0, -1) if column[end] == "."]
+
+
 def is_plain(dtype: pa.DataType) -> bool:
     return not (dtype.id in _UNUSUAL or isinstance(dtype, pa.BaseExtensionType))
 

@@ -49,12 +49,12 @@ def list_files(
 ) -> Listing:
     """A file that several locations match is listed once.
 
-    Partition folders above all the locations are part of a file's identity only if they are
-    `named`, or if that is None.
+    Partition folders that a location spells out are part of a file's identity only if they are
+    `named`, or if that is None. So neither a move nor a further location changes it.
     """
     names, found, pins = location_names(locations), dict[str, StoredFile](), dict[str, str]()
     levels = zip(*(_fixed(absolute(name)).split("/") for name in names), strict=False)
-    above = [level[0] for level in takewhile(lambda level: len({*level}) == 1, levels)]
+    above = len([*takewhile(lambda level: len({*level}) == 1, levels)])
     for name in names:
         if table := list_table(name):
             files, pins = table.files, pins | table.pins
@@ -158,14 +158,17 @@ def _matches(filesystem: fs.FileSystem, fixed: str, glob: str) -> list[str]:
 
 
 def _in_folders(
-    info: fs.FileInfo, location: str, above: Sequence[str], named: Container[str] | None
+    info: fs.FileInfo, location: str, above: int, named: Container[str] | None
 ) -> StoredFile:
     path = located(absolute(location), info.path) if is_remote(location) else info.path
     names = path.split("/")
-    outer, inner = names[: (depth := min(len(above), len(names) - 1))], names[depth:]
-    counted = [name for name in outer if named is None or unquote(name.partition("=")[0]) in named]
-    hidden = hive_partitions("/".join([*outer, ""])).keys() - hive_partitions("/".join(inner))
-    identity = identity_of("/".join([*counted, *inner]))
+    own, shared = (
+        min(n, len(names) - 1) for n in (_fixed(absolute(location)).count("/") + 1, above)
+    )
+    counted = [n for n in names[:own] if named is None or unquote(n.partition("=")[0]) in named]
+    identity = identity_of("/".join([*counted, *names[own:]]))
+    inner = hive_partitions("/".join(names[shared:]))
+    hidden = hive_partitions("/".join([*names[:shared], ""])).keys() - inner
     return StoredFile(
         path, info.size or 0, _stamp(path, info), identity, hive_partitions(path), frozenset(hidden)
     )

@@ -43,12 +43,16 @@ class Boolean(Reading):
         return pc.index_in(pc.utf8_lower(texts), pa.array(["false", "true"])).cast(pa.bool_())
 
 
+@dataclass(frozen=True)
 class Number(Reading):
     """`convention` is the decimal mark. A leading zero, or digits that would round, make an id."""
 
+    allows_leading_zeros: bool = False
+
     def read(self, texts: pa.Array) -> pa.Array:
         groups = _SPACES + ("," if self.convention == "." else ".")
-        whole = rf"(0|[1-9]\d*|[1-9]\d{{0,2}}([{groups}]\d{{3}})+)"
+        plain = r"\d+" if self.allows_leading_zeros else r"0|[1-9]\d*"
+        whole = rf"({plain}|[1-9]\d{{0,2}}([{groups}]\d{{3}})+)"
         pattern = rf"-?{whole}"
         if pa.types.is_floating(self.dtype):
             digits = rf"({whole}([{self.convention}]\d*)?|[{self.convention}]\d+)"

@@ -15,12 +15,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from crossfuse.pipeline.data.sources.footer import FileColumns
 from crossfuse.pipeline.data.sources.sql import evaluated, quoted, shared_database
 from crossfuse.pipeline.data.sources.stored_file import StoredFile
 from crossfuse.pipeline.errors import InputError, did_you_mean
 
 Node = dict[str, Any]
-_FOLDER_TYPES = pa.int64(), pa.float64(), pa.bool_(), pa.date32(), pa.timestamp("us")
+_FOLDER_TYPES = pa.int64(), pa.float64(), pa.bool_(), pa.date32()
+_FOLDER_TYPES += pa.timestamp("us"), pa.timestamp("us", "UTC")
 _ORDERINGS = {
     "COMPARE_LESSTHAN": "<",
     "COMPARE_LESSTHANOREQUALTO": "<=",
@@ -61,10 +63,12 @@ class RowFilter:
         names = self.columns_in(rows.column_names)
         return _holds(self.sql, {n: self._typed(n, rows[n], n in partitions) for n in names})
 
-    def in_chosen_folders(self, files: Sequence[StoredFile]) -> list[StoredFile]:
-        """The files whose partitions alone don't rule them out."""
+    def in_chosen_folders(
+        self, files: Sequence[StoredFile], ignored: Collection[str] = ()
+    ) -> list[StoredFile]:
+        """The files whose partitions alone don't rule them out, but for the `ignored` ones."""
         shared = set.intersection(*({*file.partitions} for file in files)) if files else set()
-        names = {name for own in self.names if (name := _spelled(own, shared))}
+        names = {name for own in self.names if (name := _spelled(own, shared - {*ignored}))}
         values = {name: pa.array([f.partitions[name] for f in files], "string") for name in names}
         if not values:
             return [*files]
@@ -75,10 +79,10 @@ class RowFilter:
     def may_hold_in(
         self,
         group: pq.RowGroupMetaData,
-        stored: Mapping[str, str],
+        layout: FileColumns,
         partitions: Mapping[str, str | None],
     ) -> bool:
-        """False if the statistics rule out every row. `stored` has the columns' stored names."""
+        """False if the statistics rule out every row."""
         names = {name for own in self.names if (name := _spelled(own, partitions))}
         columns = {n: self._typed(n, pa.array([partitions[n]], "string"), True) for n in names}
         chunks = {
@@ -87,14 +91,14 @@ class RowFilter:
         bounded = []
         # Statistics only save time, so any that don't suit the condition are passed over.
         with suppress(InputError, ValueError, OverflowError, pa.ArrowException):
-            for name in stored:
-                statistics = stored[name] in chunks and chunks[stored[name]].statistics
-                if statistics and statistics.has_min_max and statistics.min <= statistics.max:
-                    columns[f"min {name}"] = pa.array([statistics.min])
-                    columns[f"max {name}"] = pa.array([statistics.max])
-                    if statistics.physical_type == "FLOAT":
-                        for end in (f"min {name}", f"max {name}"):
-                            columns[end] = columns[end].cast(pa.float32())
+            for name in self.columns_in(layout.types | dict(partitions)):
+                chunk = name not in partitions and chunks.get(layout.renamed.get(name, name))
+                # Such bytes stand for another type, such as a UUID.
+                if not chunk or chunk.physical_type == "FIXED_LEN_BYTE_ARRAY":
+                    continue
+                if (found := chunk.statistics) and found.has_min_max and found.min <= found.max:
+                    columns[f"min {name}"] = pa.array([found.min], layout.types[name])
+                    columns[f"max {name}"] = pa.array([found.max], layout.types[name])
                     bounded.append(name)
             return not columns or bool(_holds(_may_hold(self.tree, names, bounded), columns)[0])
         return True
@@ -103,8 +107,10 @@ class RowFilter:
         if is_partition:
             return values.cast(self.folder_types.get(name, values.type))
         # NaN is null here as everywhere, though DuckDB would take it for the largest number.
-        is_float = pa.types.is_floating(values.type)
-        return pc.if_else(pc.is_nan(values), None, values) if is_float else values
+        if pa.types.is_floating(values.type):
+            values = pc.if_else(pc.is_nan(values), None, values)
+        # A column without values may have been stored under any type.
+        return pa.nulls(len(values)) if values.null_count == len(values) else values
 
 
 def _holds(sql: str, columns: Mapping[str, pa.Array]) -> np.ndarray:
@@ -120,7 +126,9 @@ def _holds(sql: str, columns: Mapping[str, pa.Array]) -> np.ndarray:
 def _folder_type(values: set[str | None]) -> pa.DataType | None:
     for dtype in _FOLDER_TYPES:
         with suppress(pa.ArrowInvalid):
-            return pa.array([*values], pa.string()).cast(dtype).type
+            typed = pa.array([*values], pa.string()).cast(dtype)
+            # Versions such as 1.1 and 1.10 are text.
+            return None if dtype == pa.float64() and len(typed.unique()) < len(values) else dtype
     return None
 
 
@@ -167,10 +175,11 @@ def _parsed(text: str) -> Node:
 @cache
 def _unsteady() -> set[str]:
     """Functions that depend on the moment, on chance or on other rows."""
-    kinds = "function_type = 'aggregate' or stability != 'CONSISTENT'"
+    # DuckDB also marks the overloads that depend on the time zone, which is fixed here.
+    kinds = "bool_or(function_type = 'aggregate') or bool_and(stability != 'CONSISTENT')"
     macros = "regexp_matches(lower(macro_definition), 'current_|now\\(|random\\(|select ')"
-    found = _query(f"select function_name from duckdb_functions() where {kinds} or {macros}")
-    return {*found, "unnest"}
+    functions = "select function_name from duckdb_functions() group by 1"
+    return {*_query(f"{functions} having {kinds} or bool_or({macros})"), "age", "unnest"}
 
 
 def _nodes(tree: Any) -> Iterator[Node]:

@@ -67,11 +67,6 @@ def type_change_error(column: str, families: Mapping[str, DataFile]) -> InputErr
     return InputError(f"Column {column!r} is {where}. Write it with one type, or {_LEAVE_OUT}.")
 
 
-def parents(column: str) -> list[str]:
-    """The structs that a column may be a field of, the nearest first."""
-    return [column[:end] for end in range(len(column) - 1, 0, -1) if column[end] == "."]
-
-
 def column_listing(file: DataFile) -> str:
     more = ", ..." if len(file.columns) > 20 else "."
     return f" Its columns are {', '.join(file.columns[:20])}{more}"

@@ -112,6 +112,7 @@ def _partitions(spec: Any, schema: Any, values: Any) -> Iterator[tuple[str, str 
                 value = (_EPOCH + dt.timedelta(value)).date()
             elif isinstance(value, int) and kind in ("timestamp", "timestamptz"):
                 value = _EPOCH + dt.timedelta(microseconds=value)
+                value = value.replace(tzinfo=dt.UTC if kind == "timestamptz" else None)
             yield name, as_folder_value(value)
 
 

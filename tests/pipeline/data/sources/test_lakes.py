@@ -41,6 +41,10 @@ def rows_of(dataset, columns=None):
     return as_texts(rows)
 
 
+def values_of(dataset):
+    return contents_fingerprint(dataset, dataset.columns)
+
+
 def as_texts(rows):
     return sorted(str([(name, str(row[name])) for name in sorted(row)]) for row in rows)
 
@@ -59,9 +63,9 @@ def test_a_delta_table_gives_its_live_rows_and_a_pin_keeps_them(tmp_path):
     DeltaTable(root).optimize.compact()
     compacted = open_dataset(root)
     assert compacted.fingerprint != before.fingerprint
-    assert contents_fingerprint(compacted) == contents_fingerprint(before)
+    assert values_of(compacted) == values_of(before)
     DeltaTable(root).update({"price": "price + 1"}, predicate="n = 101")
-    assert contents_fingerprint(open_dataset(root)) != contents_fingerprint(before)
+    assert values_of(open_dataset(root)) != values_of(before)
     assert before.pins == {str(root): f"{root}@v3"}
     assert open_dataset(f"{root}@v3").fingerprint == before.fingerprint
 
@@ -148,3 +152,25 @@ def test_what_can_t_be_read_is_refused_by_name(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "deltalake", None)
     with pytest.raises(InputError, match=r"crossfuse\[delta\]"):
         open_dataset(root)
+
+
+def test_labels_that_swap_places_are_other_contents(tmp_path):
+    for name, order in {"a": ["click", "buy"], "b": ["buy", "click"]}.items():
+        write_deltalake(tmp_path / name, pa.table([[0, 1, 1], [0, 0, 1]], order))
+    assert values_of(open_dataset(tmp_path / "a")) != values_of(open_dataset(tmp_path / "b"))
+
+
+@pytest.mark.parametrize("kind", ["delta", "iceberg"])
+def test_a_partition_s_time_is_compared_as_a_time(tmp_path, kind):
+    hours = [dt.datetime(2026, 1, 1, hour, tzinfo=dt.UTC) for hour in range(0, 24, 4)]
+    rows = pa.table({"n": range(6), "ts": hours})
+    if kind == "delta":
+        write_deltalake(location := tmp_path, rows, partition_by=["ts"])
+    else:
+        table = iceberg_catalog(tmp_path).create_table("ads.clicks", rows.schema)
+        with table.update_spec() as spec:
+            spec.add_identity("ts")
+        table.append(rows)
+        location = table.metadata_location
+    assert open_dataset(location, "ts >= '2026-01-01 16:00:00'").rows == 2
+    assert open_dataset(location, "ts < '2026-01-01 07:00:00-05'").rows == 3

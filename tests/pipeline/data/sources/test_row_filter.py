@@ -1,4 +1,5 @@
 import datetime as dt
+import uuid
 
 import duckdb
 import numpy as np
@@ -31,6 +32,8 @@ def folder(tmp_path_factory):
     "condition",
     [
         "hour >= 9",
+        "n + 1 > 1250 - hour",
+        "minute(\"at\") < 10 and date_trunc('month', day) = '2026-01-01'",
         "hour = '03' or n > 1290",
         "day between date '2026-01-02' and '2026-01-03' and n % 2 = 0",
         "price <= 30.1 or 120.5 < price",
@@ -51,6 +54,35 @@ def test_the_rows_are_those_that_a_database_selects(folder, condition):
     dataset = open_dataset(folder, condition)
     assert [n for _, raw in dataset.chunks(["n"]) for n in raw["n"].to_pylist()] == expected
     assert 0 < dataset.rows == len(expected) < 300
+
+
+def uuids(*starts):
+    return pa.array([uuid.UUID(start.ljust(32, "0")).bytes for start in starts], pa.uuid())
+
+
+NEW_YEAR = 1_767_225_600 * 10**9
+
+
+@pytest.mark.parametrize(
+    ("files", "condition", "rows"),
+    [
+        ({"d=1/a": {"d": [1, 2]}, "d=2/a": {"d": [1, 2, 2]}}, "d = 1", 2),
+        ({"d=1/a": {"d": [1, 3]}}, "d = 3", 1),
+        ({"app=1.1/a": {"n": [1]}, "app=1.10/a": {"n": [1, 2]}}, "app = '1.10'", 2),
+        (
+            {"a": {"u": uuids("a2", "a3")}, "b": {"u": uuids("41", "a2")}},
+            f"u = '{uuid.UUID('a2'.ljust(32, '0'))}'",
+            2,
+        ),
+        ({"a": {"t": pa.array([NEW_YEAR + 500], "timestamp[ns]")}}, "t > '2026-01-01'", 1),
+        ({"a": {"site": ["a", "b"]}, "b": {"site": [np.nan]}}, "site = 'a' or site is null", 2),
+        ({"a": {"user": [{"age": 3}]}, "b": {"user": [None] * 2}}, "user.age is null", 2),
+    ],
+)
+def test_the_values_that_are_read_decide(tmp_path, files, condition, rows):
+    for name, columns in files.items():
+        write(tmp_path / name, columns)
+    assert open_dataset(tmp_path, condition).rows == rows
 
 
 def test_partitions_and_row_groups_that_are_ruled_out_are_never_read(tmp_path):
@@ -76,6 +108,7 @@ def test_partitions_and_row_groups_that_are_ruled_out_are_never_read(tmp_path):
         ("n > 1 union select 1", "one condition"),
         ("n > random()", "can't use random"),
         ('"at" < now()', "can't use now"),
+        ('age("at") > interval 1 day', "can't use age"),
         ("n > avg(n)", "can't use avg"),
         ("n in (select 1)", "can't use subquery"),
         ("site > 5", "can't be evaluated"),
