@@ -16,13 +16,13 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from crossfuse.pipeline.data.sources.footer import FileColumns
+from crossfuse.pipeline.data.sources.readings import NAIVE, ZONED
 from crossfuse.pipeline.data.sources.sql import evaluated, quoted, shared_database
 from crossfuse.pipeline.data.sources.stored_file import StoredFile
 from crossfuse.pipeline.errors import InputError, did_you_mean
 
 Node = dict[str, Any]
-_FOLDER_TYPES = pa.int64(), pa.float64(), pa.bool_(), pa.date32()
-_FOLDER_TYPES += pa.timestamp("us"), pa.timestamp("us", "UTC")
+_FOLDER_TYPES = pa.int64(), pa.float64(), pa.bool_(), pa.date32(), NAIVE, ZONED
 _ORDERINGS = {
     "COMPARE_LESSTHAN": "<",
     "COMPARE_LESSTHANOREQUALTO": "<=",
