@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -145,7 +146,9 @@ def main():
     options = parser.parse_args()
     releases = {"this": {}} | ({"beside": {"PYTHONPATH": options.beside}} if options.beside else {})
     for name in options.cases:
-        runs = CASES[name](options.folder.resolve() / name)
+        # A process would otherwise start with the peak of the one that made the data.
+        with ProcessPoolExecutor(1) as pool:
+            runs = pool.submit(CASES[name], options.folder.resolve() / name).result()
         for release, variables in releases.items():
             with tempfile.TemporaryDirectory() as home:
                 for arguments in runs:
