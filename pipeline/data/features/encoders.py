@@ -14,6 +14,7 @@ from crossfuse.pipeline.data.features.ids import Keys, canonical_ids, distinct_i
 from crossfuse.pipeline.data.features.key_index import KeyIndex, find_sorted
 from crossfuse.pipeline.data.features.kinds import FieldKind
 from crossfuse.pipeline.data.features.lists import list_items
+from crossfuse.pipeline.data.features.nulls import from_one, present
 from crossfuse.pipeline.data.features.numbers import as_floats, comparable, signed_log
 from crossfuse.pipeline.data.features.roles import Role
 from crossfuse.pipeline.data.features.shape import row_shape
@@ -63,7 +64,7 @@ class IdEncoder(TableEncoder):
         is_coded_text = pa.types.is_dictionary(values.type) and _is_text(values.dictionary)
         if is_coded_text and len(values.dictionary) < len(values):
             rows = np.append(np.int32(NULL_ROW), self._rows_of_text(values.dictionary))
-            return rows.take(_from_one(values.indices), mode="clip")
+            return rows.take(from_one(values.indices), mode="clip")
         if _is_text(values):
             # Finding the distinct strings would take longer than hashing them all.
             return self._rows_of_text(values)
@@ -281,7 +282,7 @@ class Encoders:
             ids = pa.concat_arrays([canonical_ids(e.column, columns[e.column]) for e in singles])
             keys = id_keys(ids).reshape(len(singles), -1)
             found = np.concatenate([e.rows_of(own) for e, own in zip(singles, keys, strict=True)])
-            rows.append(np.where(_present(ids), found, NULL_ROW))
+            rows.append(np.where(present(ids), found, NULL_ROW))
         if binned:
             numbers = comparable(np.array([as_floats(e.column, columns[e.column]) for e in binned]))
             rows += [e.rows_of(own) for e, own in zip(binned, numbers, strict=True)]
@@ -298,30 +299,12 @@ def _by_number(
     """Applies `function`. Most whole numbers are small counts, whose results are `listed`."""
     if not pa.types.is_integer(values.type):
         return function(as_floats(column, values))
-    places = _from_one(values)
+    places = from_one(values)
     results = listed.take(places, mode="clip")
     is_unlisted = (places - 1).view(np.uint64) >= LISTED_COUNTS
-    if len(others := np.flatnonzero(is_unlisted & _present(values))):
+    if len(others := np.flatnonzero(is_unlisted & present(values))):
         results[others] = function(as_floats(column, values.take(others)))
     return results
-
-
-def _from_one(integers: pa.Array) -> NDArray[np.int64]:
-    """Each integer plus 1, and 0 for a null. Arrow's `fill_null` takes three times as long."""
-    stored = pa.Array.from_buffers(
-        integers.type, len(integers), [None, integers.buffers()[1]], 0, integers.offset
-    )
-    places = stored.to_numpy().astype(np.int64)
-    places += 1
-    places *= _present(integers)
-    return places
-
-
-def _present(values: pa.Array) -> NDArray[np.bool_] | bool:
-    if not values.null_count:
-        return True
-    bits = np.unpackbits(np.frombuffer(values.buffers()[0], np.uint8), bitorder="little")
-    return bits[values.offset :][: len(values)].view(bool)
 
 
 def _is_text(values: pa.Array) -> bool:

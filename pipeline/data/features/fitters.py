@@ -15,6 +15,7 @@ from crossfuse.pipeline.data.features.id_counts import IdCounts, count_sorted, m
 from crossfuse.pipeline.data.features.ids import Keys, distinct_ids, id_keys, row_keys
 from crossfuse.pipeline.data.features.kinds import COMMON_VALUE_COUNT, MAX_TABLE_ROWS, FeatureConfig
 from crossfuse.pipeline.data.features.lists import list_items
+from crossfuse.pipeline.data.features.nulls import from_one, where_present
 from crossfuse.pipeline.data.features.numbers import as_floats, comparable, signed_log
 from crossfuse.pipeline.data.features.pretrained import Pretrained
 from crossfuse.pipeline.data.sources.schema import family
@@ -71,30 +72,22 @@ class _VocabularyFitter(Fitter):
 
     def add(self, chunk: Columns, marks: Marks) -> None:
         items = [self._items(column, chunk[column], marks.groups) for column in self.kinds]
-        self.lookups += sum(len(values) for _, values, _ in items)
         if marks.groups is None:
-            for column, values, _ in items:
-                self.counts.add(*_counted(column, values))
-            return
-        # The columns of one table are counted together, so that a group counts once for an id.
-        found = [distinct_ids(column, values) for column, values, _ in items]
-        keys = np.concatenate([id_keys(ids) for ids, _ in found])
-        keys, merged = np.unique(keys, return_inverse=True)
-        starts = np.cumsum([0, *(len(ids) for ids, _ in found)])
-        places = np.concatenate([merged[n:][p] for n, (_, p) in zip(starts, found, strict=False)])
-        groups = np.concatenate([groups for *_, groups in items])
-        self.counts.add(keys, np.bincount(places), _evidence(places, groups, len(keys)))
+            found = [(*_counted(column, values), None) for column, values, _ in items]
+        else:
+            found = [_counted_in_groups(items)]
+        for keys, counts, evidence in found:
+            self.counts.add(keys, counts, evidence)
+        lookups = sum(int(counts.sum()) for _, counts, _ in found)
+        self.lookups += lookups
+        self.nulls += sum(len(values) for _, values, _ in items) - lookups
 
     def _items(self, column: str, values: pa.Array, groups: Any) -> tuple[str, pa.Array, Any]:
-        """The ids that aren't null, and their groups."""
+        """The ids and their groups. An empty list counts as a null."""
         if self.kinds[column] == "ids":
             values, lengths = list_items(values)
             groups = None if groups is None else np.repeat(groups, lengths)
             self.nulls += int((lengths == 0).sum())
-        if values.null_count or family(values.type) == "float":
-            is_null = values.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
-            values, groups = values.filter(~is_null), None if groups is None else groups[~is_null]
-            self.nulls += int(is_null.sum())
         return column, values, groups
 
     def compact(self) -> None:
@@ -135,13 +128,35 @@ class _VocabularyFitter(Fitter):
 
 
 def _counted(column: str, values: pa.Array) -> tuple[Keys, NDArray[np.int64]]:
-    """The ids' keys, and how often each occurs. None is null."""
-    if family(values.type) == "text" and not pa.types.is_dictionary(values.type):
+    """The keys of the ids that aren't null, and how often each occurs."""
+    if pa.types.is_dictionary(values.type):
+        uses = np.bincount(from_one(values.indices), minlength=1)[1:]
+        ids, places = distinct_ids(column, values.dictionary.take(used := np.flatnonzero(uses)))
+        counts = np.bincount(places, uses[used], len(ids)).astype(np.int64)
+    elif family(values.type) == "text":
         # Finding the distinct strings would take longer than hashing them all.
-        return count_sorted(np.sort(id_keys(values.cast(pa.large_binary()))))
-    ids, places = distinct_ids(column, values)
-    order = (keys := id_keys(ids)).argsort()
-    return keys[order], np.bincount(places, minlength=len(ids))[order]
+        return count_sorted(np.sort(where_present(values, id_keys(values.cast(pa.large_binary())))))
+    else:
+        ids, places = distinct_ids(column, values)
+        counts = np.bincount(places, minlength=len(ids))
+    keys, counts = where_present(ids, id_keys(ids)), where_present(ids, counts)
+    return keys[order := keys.argsort()], counts[order]
+
+
+def _counted_in_groups(items: list[tuple[str, pa.Array, Any]]) -> tuple[Keys, Any, Any]:
+    """The columns of one table are counted together, so that a group counts once for an id."""
+    keys, places, groups, start = [], [], [], 0
+    for column, values, own_groups in items:
+        ids, own = distinct_ids(column, values)
+        is_id = ids.is_valid().to_numpy(zero_copy_only=False)
+        kept = is_id[own] if ids.null_count else slice(None)
+        keys.append(id_keys(ids)[is_id])
+        places.append((start + is_id.cumsum() - 1)[own[kept]])
+        groups.append(own_groups[kept])
+        start += len(keys[-1])
+    distinct, merged = np.unique(np.concatenate(keys), return_inverse=True)
+    every = merged[np.concatenate(places)]
+    return distinct, np.bincount(every), _evidence(every, np.concatenate(groups), len(distinct))
 
 
 class _HashFitter(Fitter):
@@ -232,12 +247,12 @@ def fit_bins(
     groups: np.ndarray | None = None,
     min_count: int = COMMON_VALUE_COUNT,
 ) -> encoders.BinsEncoder:
-    present = comparable(sample[is_present := ~np.isnan(sample)])
-    values, places = np.unique(present, return_inverse=True)
+    numbers = comparable(sample[is_present := ~np.isnan(sample)])
+    values, places = np.unique(numbers, return_inverse=True)
     counts = _evidence(places, None if groups is None else groups[is_present], len(values))
     edges = np.empty(0)
-    if len(present):
-        edges = np.unique(np.quantile(present, np.arange(1, bins) / bins, method="lower"))
+    if len(numbers):
+        edges = np.unique(np.quantile(numbers, np.arange(1, bins) / bins, method="lower"))
     common = values[counts >= min_count]
     encoder = encoders.BinsEncoder(column, "number", np.empty(0, np.float32), common, edges)
     lookups = np.bincount(encoder.lookup(pa.array(sample)), minlength=encoder.table_rows)
