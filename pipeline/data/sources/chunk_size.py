@@ -9,6 +9,8 @@ CHUNK_ROWS, CHUNK_BYTES = 16_384, 64 << 20
 # Arrow builds a dictionary anew for each chunk, so it pays if it is small and the chunks are long.
 SMALL_DICTIONARY_BYTES = 1 << 17
 LONG_CHUNK_ROWS, LONG_CHUNK_VALUES = 65_536, 1 << 22
+# A list's item also takes Arrow's two levels, in buffers that grow by doubling.
+ITEM_WEIGHT = 4
 # So few rows are read without a look at each column's figures.
 FEW_ROWS = 512
 _LIST_LEVELS = re.compile(r"\.(list\.(element|item)|array|bag\.array(_element)?)$")
@@ -29,7 +31,8 @@ def chunk_layout(
         return CHUNK_ROWS, []
     chunks = map(group.column, range(group.num_columns))
     read = [chunk for chunk in chunks if _LIST_LEVELS.sub("", chunk.path_in_schema) in columns]
-    values, size, small = max(sum(chunk.num_values for chunk in read) / rows, 1), 0.0, []
+    counted = sum(rows + ITEM_WEIGHT * (chunk.num_values - rows) for chunk in read)
+    values, size, small = max(counted / rows, 1), 0.0, []
     wanted = min(max(long_rows, CHUNK_ROWS), LONG_CHUNK_ROWS) if long_rows else CHUNK_ROWS
     for chunk in (chunk for chunk in read if chunk.physical_type == "BYTE_ARRAY"):
         own, guess = chunk.total_uncompressed_size / rows, 0.0

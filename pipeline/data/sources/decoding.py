@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
+from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ import pyarrow.parquet as pq
 
 from crossfuse.pipeline.data.sources.chunk_size import CHUNK_ROWS, chunk_layout
 from crossfuse.pipeline.data.sources.file_bytes import ARROW_ERRORS, OpenFile, cause_of, open_file
-from crossfuse.pipeline.data.sources.footer import INT96_UNIT, footer_digest, parsed_footer
+from crossfuse.pipeline.data.sources.footer import footer_digest, parquet_reader, parsed_footer
 from crossfuse.pipeline.data.sources.stored_file import StoredFile
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.storage.locations import store_errors
@@ -66,30 +67,39 @@ def _group(
 ) -> Iterator[pa.RecordBatch]:
     longest = partial(_longest_value, file, metadata, group)
     size, coded = chunk_layout(metadata.row_group(group), {*columns}, long_rows, longest)
-    reader = _reader(file, metadata, group, coded)
-    yield from reader.iter_batches(size, [group], columns, use_threads=False)
+    yield from _batches(file, metadata, group, columns, size, coded)
 
 
-def _reader(
-    file: OpenFile, metadata: pq.FileMetaData, group: int, coded: Sequence[str]
-) -> pq.ParquetFile:
-    return pq.ParquetFile(
+def _batches(
+    file: OpenFile,
+    metadata: pq.FileMetaData,
+    group: int,
+    columns: list[str],
+    rows: int,
+    coded: Sequence[str] = (),
+) -> Iterator[pa.RecordBatch]:
+    reader = parquet_reader(
         file.source,
         metadata=metadata,
-        coerce_int96_timestamp_unit=INT96_UNIT,
         read_dictionary=coded or None,
         buffer_size=REMOTE_BUFFER_BYTES if file.is_remote else READ_BUFFER_BYTES,
         pre_buffer=file.is_remote
         and metadata.row_group(group).total_byte_size < REMOTE_GROUP_BYTES,
     )
+    wanted = {*columns}
+    leaves = [
+        place
+        for place, path in enumerate(reader.column_paths)
+        if path[0] in wanted or (path[1:] and wanted.intersection(accumulate(path, "{}.{}".format)))
+    ]
+    yield from reader.iter_batches(rows, [group], leaves, use_threads=False)
 
 
 def _longest_value(
     file: OpenFile, metadata: pq.FileMetaData, group: int, leaf: str, is_coded: bool
 ) -> int:
     """The length of the longest text in a column's dictionary, or else among its first rows."""
-    reader = _reader(file, metadata, group, [leaf] * is_coded)
-    for chunk in reader.iter_batches(64, [group], [leaf], False):
+    for chunk in _batches(file, metadata, group, [leaf], 64, [leaf] * is_coded):
         values = chunk[0]
         while pa.types.is_nested(values.type):
             values = values.field(0) if pa.types.is_struct(values.type) else values.flatten()
@@ -106,8 +116,7 @@ def _blame_a_column(
     for column in columns:
         try:
             with store_errors(path):
-                reader = _reader(file, metadata, group, [])
-                for _ in reader.iter_batches(CHUNK_ROWS // 16, [group], [column], False):
+                for _ in _batches(file, metadata, group, [column], CHUNK_ROWS // 16):
                     pass
         except ARROW_ERRORS as error:
             cause = f"it is damaged, or pyarrow can't decode it ({cause_of(error)})"

@@ -90,7 +90,16 @@ def footer_digest(footer: bytes) -> str:
 
 @lru_cache(maxsize=32)
 def parsed_footer(footer: bytes) -> pq.FileMetaData:
-    return pq.read_metadata(pa.BufferReader(b"PAR1" + footer))
+    return parquet_reader(pa.BufferReader(b"PAR1" + footer)).metadata
+
+
+def parquet_reader(source: pa.NativeFile, **options: Any) -> pq.ParquetReader:
+    """What `pq.ParquetFile` wraps. That class indexes every column, which takes long."""
+    reader = pq.ParquetReader()
+    reader.open(
+        source, coerce_int96_timestamp_unit=INT96_UNIT, arrow_extensions_enabled=True, **options
+    )
+    return reader
 
 
 def _read(unread: _Unread) -> tuple[str, list[int], str]:
@@ -107,8 +116,7 @@ def _read(unread: _Unread) -> tuple[str, list[int], str]:
 
 
 def _serialized_schema(metadata: pq.FileMetaData) -> bytes:
-    reader = pq.ParquetReader()
-    reader.open(pa.BufferReader(b""), metadata=metadata, coerce_int96_timestamp_unit=INT96_UNIT)
+    reader = parquet_reader(pa.BufferReader(b""), metadata=metadata)
     return bytes(reader.schema_arrow.remove_metadata().serialize())
 
 

@@ -1,5 +1,6 @@
 import datetime as dt
 
+import duckdb
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -51,6 +52,13 @@ def test_a_file_that_is_named_twice_is_read_once(partitioned, tmp_path):
     (tmp_path / "link").symlink_to(partitioned)
     dataset = open_dataset([partitioned / "day=2", partitioned, tmp_path / "link"])
     assert column(dataset, "n") == [1, 0, 2]
+
+
+def test_a_footer_gives_the_types_that_are_read(tmp_path):
+    query = "select uuid() as session, '{}'::json as extra, {'user': {'age': 3}} as context"
+    duckdb.connect().sql(query).write_parquet(str(tmp_path / "rows"))
+    (file,) = open_dataset(tmp_path / "rows").files
+    assert next(file.read(0, file.columns[::-1])).schema.types == file.schema.types[::-1]
 
 
 def test_a_name_that_looks_like_a_glob_is_taken_literally(tmp_path):
