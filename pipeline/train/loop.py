@@ -36,7 +36,7 @@ from crossfuse.pipeline.train.training_setup import TrainingSetup
 LOOK_STEPS = {"cpu": 10, "cuda": 50}
 # Checkpoints carry the reports, so their number must not grow with the data.
 REPORTS_PER_EPOCH = 2000
-SHUFFLE_BYTES = 256 << 20
+SHUFFLE_BYTES, SHUFFLE_GROUPS = 256 << 20, 1024
 
 Report = Callable[[events.Event], None]
 
@@ -228,17 +228,21 @@ def _started(
 def training_reader(setup: TrainingSetup, encoders: Encoders) -> Reader:
     data, seed = setup.config.data, setup.config.train.seed
     place = dist.get_rank(), dist.get_world_size()
-    order = setup.batch_size, data.lanes, shuffled_rows(setup.config, encoders), seed
+    order = setup.batch_size, data.lanes, shuffled_rows(setup.config, encoders, setup.train), seed
     cache, is_reread = setup.config.speed.cache, setup.config.train.epochs != 1
     return Reader(setup.train, encoders, *order, *place, cache=cache, is_reread=is_reread)
 
 
-def shuffled_rows(config: Config, encoders: Encoders) -> int:
-    """`data.shuffle_rows`, or fewer if they are long. The first release's runs keep their order."""
+def shuffled_rows(config: Config, encoders: Encoders, train: Split) -> int:
+    """`data.shuffle_rows`, or fewer if they are long or in tiny row groups.
+
+    The first step waits for a full buffer. The first release's runs keep their order.
+    """
     ids = sum(float(table.frequencies.sum(dtype=float)) for table in encoders.tables)
     fitting = int(SHUFFLE_BYTES / (4 * (ids + len(encoders.scaled) + len(encoders.piecewise))))
     wanted = config.data.shuffle_rows
-    return min(wanted, fitting) if config.defaults > 1 else wanted
+    in_groups = SHUFFLE_GROUPS * train.rows // len(train.parts)
+    return min(wanted, fitting, in_groups) if config.defaults > 1 else wanted
 
 
 def _require_finite(stage: str, loss: float | None, step: int) -> None:

@@ -105,7 +105,7 @@ def lists(folder):
 data = find("check_data")(config := find("load_config")(sys.argv[1], ["data.fit_rows=30000"]))
 encoders, began = data.fit().encoders, time.perf_counter()
 fitting = find("shuffled_rows")
-rows = fitting(config, encoders) if fitting else config.data.shuffle_rows
+rows = fitting(config, encoders, data.splits["train"]) if fitting else config.data.shuffle_rows
 for step, _ in enumerate(find("Reader")(data.splits["train"], encoders, 4096, 16, rows).batches()):
     if step == 0:
         print(f"first batch: {time.perf_counter() - began:.1f} s")

@@ -3,13 +3,13 @@
 from contextlib import chdir
 
 import pytest
-from samples import click_config
+from samples import click_config, clicks, write
 
 from crossfuse.jobs.submit import _with_config_in
 from crossfuse.pipeline.config.file import load_config
 from crossfuse.pipeline.config.schema import Config
 from crossfuse.pipeline.driver import fitted_setup
-from crossfuse.pipeline.train import scaling
+from crossfuse.pipeline.train import loop, scaling
 from crossfuse.pipeline.train.prepare import check_data
 from crossfuse.pipeline.train.run_record import StoredRun
 
@@ -82,3 +82,13 @@ def test_a_submitted_config_can_take_a_champion_s_defaults(config, tmp_path, def
     expected = load_config(config, overrides, defaults=defaults).resolved()
     with chdir(tmp_path):
         assert load_config("config.yaml", defaults=defaults).resolved() == expected
+
+
+def test_the_shuffle_buffer_waits_for_a_bounded_number_of_row_groups(tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "SHUFFLE_GROUPS", 4)
+    config = click_config(tmp_path)
+    write(tmp_path / "tiny", clicks(2000), row_group_size=100)
+    paths = [f"data.{split}={tmp_path}/tiny" for split in ("train", "valid")]
+    for defaults, rows in {1: 524_288, 2: 400}.items():
+        data = check_data(load_config(config, [*paths, f"defaults={defaults}"]))
+        assert loop.shuffled_rows(data.config, data.fit().encoders, data.splits["train"]) == rows
