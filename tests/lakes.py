@@ -63,7 +63,7 @@ def iceberg_catalog(folder):
     return catalog
 
 
-def delete_by_position(table, positions):
+def delete_by_position(table, positions, content="POSITION_DELETES"):
     """Adds a delete file for rows of the table's first data file, as merge-on-read does."""
     from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
 
@@ -73,7 +73,7 @@ def delete_by_position(table, positions):
         pa.table({"file_path": [target.file_path] * len(positions), "pos": positions}), path
     )
     deletes = DataFile.from_args(
-        content=DataFileContent.POSITION_DELETES,
+        content=DataFileContent[content],
         file_path=f"file://{path}",
         file_format=FileFormat.PARQUET,
         partition=target.partition,

@@ -32,7 +32,10 @@ RECENT_DAYS = 7
 
 @dataclass(frozen=True)
 class DayStatus:
-    """A day's findings. `stamp` and `settings` identify the files and the checks that gave them."""
+    """A day's findings. `stamp` and `settings` identify the files and the checks that gave them.
+
+    `accepted_as` is the stamp of earlier files with the same rows, which a person accepted.
+    """
 
     stamp: str
     settings: int
@@ -42,6 +45,7 @@ class DayStatus:
     findings: list[Finding] = field(default_factory=list)
     shifts: list[Shift] = field(default_factory=list)
     filter: str | None = None
+    accepted_as: str | None = None
 
     @property
     def stops(self) -> list[Finding]:
@@ -68,7 +72,7 @@ class DayStatuses:
         self._opened = lru_cache(2 * RECENT_DAYS)(lambda day: ready[day].open(config))
         self._summary = lru_cache(2 * RECENT_DAYS)(self._summarise)
         kinds = {column: feature.kind for column, feature in self._features.items()}
-        accepted = sorted(map(str, filter(self.is_accepted, ready)))
+        accepted = sorted(str(d) for d in ready if decisions.accepted.get(d) == ready[d].stamp)
         settings = [config.checks.model_dump(), kinds, target.roles, target.positive, accepted]
         settings.append(config.gate.model_dump(include={"slices", "group"}))
         self._filter = config.data.filter
@@ -84,7 +88,10 @@ class DayStatuses:
         return day in self._decisions.skipped
 
     def is_accepted(self, day: date) -> bool:
-        return self._decisions.accepted.get(day) == self.ready[day].stamp
+        if (stamp := self._decisions.accepted.get(day)) is None:
+            return False
+        status = self._stored(day)
+        return stamp in (self.ready[day].stamp, status and status.accepted_as)
 
     def is_good(self, day: date) -> bool:
         if day not in self.ready or self.is_skipped(day) or (status := self._stored(day)) is None:
@@ -194,15 +201,24 @@ class DayStatuses:
         """A day's stored status, or None if its files or the checks it failed have changed."""
         if day not in self._known:
             self._known[day] = None
-            with suppress(DamagedError):
-                status = read_checksummed(self._folder, f"{day}.json", DayStatus)
+            if status := self._read(day):
                 is_current = status.rows and (status.settings == self._settings or not status.stops)
                 is_same = status.stamp == self.ready[day].stamp and status.filter == self._filter
                 if is_current and is_same:
                     self._known[day] = status
         return self._known[day]
 
+    def _read(self, day: date) -> DayStatus | None:
+        with suppress(DamagedError):
+            return read_checksummed(self._folder, f"{day}.json", DayStatus)
+        return None
+
     def _store(self, day: date, status: DayStatus) -> None:
+        accepted = self._decisions.accepted.get(day)
+        earlier = self._read(day) if accepted else None
+        if earlier and accepted in (earlier.stamp, earlier.accepted_as):
+            is_same = status.fingerprint == earlier.fingerprint != ""
+            status = replace(status, accepted_as=accepted if is_same else None)
         write_checksummed(self._folder, f"{day}.json", status)
         self._known[day] = status
 

@@ -1,9 +1,10 @@
 """What the checks know of one day: its counts, and a sample of each feature."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
+from functools import partial
 
 import numpy as np
 
@@ -14,8 +15,9 @@ from crossfuse.pipeline.data.features.target import Target
 from crossfuse.pipeline.data.features.watched_values import watched_values
 from crossfuse.pipeline.data.loader.split import count_split
 from crossfuse.pipeline.data.sources.dataset import Dataset
-from crossfuse.pipeline.data.sources.parquet_file import DataFile
-from crossfuse.pipeline.data.sources.sample import sample_rows
+from crossfuse.pipeline.data.sources.parquet_file import DataFile, RowGroup
+from crossfuse.pipeline.data.sources.sample import SampledGroup, sampled_groups
+from crossfuse.pipeline.data.sources.scans import scan, scan_tasks
 
 SAMPLE_ROWS = 100_000
 _NUMBER = FeatureConfig.model_validate("number")
@@ -34,6 +36,15 @@ class Values:
     @property
     def present(self) -> int:
         return int(self.counts.sum())
+
+    @classmethod
+    def merged(cls, parts: Sequence["Values"]) -> "Values":
+        distinct, places = np.unique(
+            np.concatenate([part.distinct for part in parts]), return_inverse=True
+        )
+        counts = np.bincount(places, np.concatenate([part.counts for part in parts]))
+        rows, nulls = sum(part.rows for part in parts), sum(part.nulls for part in parts)
+        return cls(rows, nulls, parts[0].is_number, distinct, counts.astype(np.int64))
 
 
 @dataclass(frozen=True)
@@ -62,24 +73,11 @@ def summarise(
     watched |= {each.label: _NUMBER for each in target.each if each.is_regression}
     first = dataset.files[0]
     stored = [c for c in watched if c in first.layout.types or first.partitions.get(c, "") is None]
-    pieces: dict[str, list[np.ndarray]] = defaultdict(list)
-    nulls, rows = dict.fromkeys(stored, 0), 0
-    for file, raw in sample_rows(dataset, [target.label, *stored], SAMPLE_ROWS):
-        rows += len(raw)
-        with file.named_in_errors():
-            for column in stored:
-                present, absent = watched_values(column, raw[column], watched[column])
-                pieces[column].append(present)
-                nulls[column] += absent
-    values = {
-        column: Values(
-            rows,
-            nulls[column],
-            watched[column].field_kind == "number",
-            *np.unique(np.concatenate(pieces[column]), return_counts=True),
-        )
-        for column in stored
-    }
+    groups = sampled_groups(dataset, columns_read := [target.label, *stored], SAMPLE_ROWS)
+    sampled = [
+        *scan_tasks(partial(_sampled, columns_read, {c: watched[c] for c in stored}), groups)
+    ]
+    values = {column: Values.merged([each[column] for each in sampled]) for column in stored}
     # With the labels, since correcting some can leave a footer as it was.
     fingerprint = f"{dataset.fingerprint}{split.labels_crc32:08x}"
     if first.stored.columns is not None:
@@ -90,10 +88,39 @@ def summarise(
     return Summary(day, target.label, fingerprint, *counts, columns, values, dataset.files, others)
 
 
+def _sampled(
+    columns: list[str], features: Mapping[str, FeatureConfig], groups: list[SampledGroup]
+) -> dict[str, Values]:
+    pieces: dict[str, list[np.ndarray]] = defaultdict(list)
+    nulls, rows = dict.fromkeys(features, 0), 0
+    for group in groups:
+        with group.file.named_in_errors():
+            for raw in group.chunks(columns):
+                rows += len(raw)
+                for column, feature in features.items():
+                    present, absent = watched_values(column, raw[column], feature)
+                    pieces[column].append(present)
+                    nulls[column] += absent
+    return {
+        column: Values(
+            rows,
+            nulls[column],
+            feature.field_kind == "number",
+            *np.unique(np.concatenate(pieces[column]), return_counts=True),
+        )
+        for column, feature in features.items()
+    }
+
+
 def read_whole(dataset: Dataset, features: Mapping[str, FeatureConfig]) -> None:
     """Raises InputError for a fault in any row."""
-    columns = [column for column in features if column in dataset.columns]
-    for file, raw in dataset.chunks(columns):
-        with file.named_in_errors():
-            for column in columns:
-                watched_values(column, raw[column], features[column])
+    own = {column: f for column, f in features.items() if column in dataset.columns}
+    scan(partial(_read_group, own), dataset.groups(), lambda _: f"readable {own}")
+
+
+def _read_group(features: Mapping[str, FeatureConfig], rows: RowGroup) -> bool:
+    with rows.file.named_in_errors():
+        for raw in rows.chunks([*features]):
+            for column, feature in features.items():
+                watched_values(column, raw[column], feature)
+    return True

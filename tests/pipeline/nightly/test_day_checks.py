@@ -1,20 +1,29 @@
 """A day against the days before it."""
 
 import shutil
-from datetime import date, timedelta
+from dataclasses import asdict
+from datetime import UTC, date, datetime, timedelta
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
+from deltalake import DeltaTable, write_deltalake
+from samples import write, write_config
 
 from crossfuse.jobs.demos.clicks import drifting_clicks, write_day
+from crossfuse.pipeline.config.file import load_config
 from crossfuse.pipeline.config.nightly import ChecksConfig
 from crossfuse.pipeline.data.features.kinds import FeatureConfig
 from crossfuse.pipeline.data.features.target import Target
+from crossfuse.pipeline.data.sources import scans
 from crossfuse.pipeline.data.sources.dataset import open_dataset
 from crossfuse.pipeline.nightly.checks import check_day, softened
+from crossfuse.pipeline.nightly.day_status import DayStatuses
+from crossfuse.pipeline.nightly.days import Calendar
+from crossfuse.pipeline.nightly.decisions import decide, read_decisions
 from crossfuse.pipeline.nightly.summary import summarise
+from crossfuse.pipeline.storage.locations import Folder
 
 FIRST = date(2026, 1, 1)
 KINDS = dict.fromkeys(["user_id", "item_id", "site", "device"], "id")
@@ -40,6 +49,43 @@ def findings(day, recent, **settings):
 @pytest.fixture(scope="module")
 def week(tmp_path_factory):
     return [summary(tmp_path_factory.mktemp("week"), number, 5000) for number in range(7)]
+
+
+def test_a_day_s_summary_is_the_same_from_many_tasks(tmp_path, week, monkeypatch):
+    rows = drifting_clicks(FIRST, FIRST, 5000, 0)
+    dataset = open_dataset(write(tmp_path / "day", rows, row_group_size=500))
+    monkeypatch.setattr(scans, "TASK_ROWS", 1)
+    found = summarise(FIRST, dataset, Target("click", "1", "0"), FEATURES)
+    for column, values in week[0].features.items():
+        np.testing.assert_equal(asdict(found.features[column]), asdict(values))
+
+
+def test_an_accepted_day_stays_so_when_compacted_and_not_when_changed(tmp_path):
+    def add(number, seed, rows=2000):
+        table = drifting_clicks(FIRST, day := FIRST + timedelta(number), rows, seed)
+        if day == odd:
+            table = changing("price", lambda prices: pc.multiply(prices, 100))(table)
+        table = table.append_column("date", pa.repeat(day, rows))
+        write_deltalake(tmp_path / "table", table, partition_by="date", mode="append")
+
+    def is_good(accept=()):
+        days = Calendar(config).days(datetime(2026, 2, 1, tzinfo=UTC))
+        decide(state, days, [], accept)
+        statuses = DayStatuses(
+            state, config, Target("click", "1", "0"), days, read_decisions(state)
+        )
+        statuses.check(days, None)
+        return statuses.is_good(odd)
+
+    odd, state = FIRST + timedelta(3), Folder(str(tmp_path / "state"))
+    for seed, number in enumerate([0, 1, 2, 3, 3]):
+        add(number, seed)
+    config = load_config(write_config(tmp_path, KINDS, train=str(tmp_path / "table")))
+    assert not is_good() and is_good(accept=[odd])
+    assert DeltaTable(tmp_path / "table").optimize.compact()["numFilesRemoved"] == 2
+    assert is_good() and is_good()
+    add(3, seed=5)
+    assert not is_good()
 
 
 @pytest.mark.parametrize("rows", [60, 400, 5000, 50_000])

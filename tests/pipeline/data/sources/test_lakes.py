@@ -1,5 +1,6 @@
 import datetime as dt
 import sys
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -126,6 +127,9 @@ def test_an_iceberg_table_gives_its_live_rows_under_today_s_names(tmp_path, monk
     )
     with pytest.raises(InputError, match="files of an Iceberg table"):
         open_dataset(root / "data")
+    delete_by_position(table, [1], content="EQUALITY_DELETES")
+    with pytest.raises(InputError, match="equality deletes"):
+        open_dataset(root)
 
 
 @pytest.mark.parametrize("where", ["", "t/place=de", "t/*/*.parquet", "*"])
@@ -174,3 +178,11 @@ def test_a_partition_s_time_is_compared_as_a_time(tmp_path, kind):
         location = table.metadata_location
     assert open_dataset(location, "ts >= '2026-01-01 16:00:00'").rows == 2
     assert open_dataset(location, "ts < '2026-01-01 07:00:00-05'").rows == 3
+
+
+def test_a_table_s_file_that_is_rewritten_in_place_is_refused(tmp_path):
+    write_deltalake(tmp_path, batch(0, 30))
+    dataset = open_dataset(tmp_path)
+    write(Path(dataset.files[0].path), batch(30, 60))
+    with pytest.raises(InputError, match="rewritten outside its table's log"):
+        rows_of(dataset)
