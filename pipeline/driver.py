@@ -116,7 +116,7 @@ def _allow_repair(stored: StoredRun, data: CheckedData, error: str) -> None:
     with suppress(RunError, OSError):
         stored.await_repair(data)
     # A table is corrected by a new version, which a resumed run would not read.
-    repair = "in its file" if file.stored.columns is None else "in the table and start anew"
+    repair = "in the table and start anew" if file.stored.is_in_table else "in its file"
     log.info(f"Correct the value {repair}, or let it count as null: data.max_unusable=N.")
 
 

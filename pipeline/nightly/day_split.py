@@ -80,7 +80,7 @@ def split_day(day: date, dataset: Dataset, config: Config) -> DaySplit:
     if config.data.time and (by_time := _time_edges(dataset, config.data.time, shares)) is not None:
         time, edges = config.data.time, by_time
     valid_from, gate_from = edges.tolist()
-    is_table = dataset.files[0].stored.columns is not None
+    is_table = dataset.files[0].stored.is_in_table
     hashed = _telling_columns(dataset, config) if is_table and time is None else ()
     layout, group = 0 if hashed else _layout(dataset), config.data.group
     return DaySplit(day, time, valid_from, gate_from, trains_valid, layout, group, hashed)

@@ -80,7 +80,7 @@ def summarise(
     values = {column: Values.merged([each[column] for each in sampled]) for column in stored}
     # With the labels, since correcting some can leave a footer as it was.
     fingerprint = f"{dataset.fingerprint}{split.labels_crc32:08x}"
-    if first.stored.columns is not None:
+    if first.stored.is_in_table:
         fingerprint = contents_fingerprint(dataset, {*target.roles, *watched})
     counts, columns = (split.rows, split.positives), frozenset(dataset.columns)
     classes = [other for other in target.others if not other.is_regression]

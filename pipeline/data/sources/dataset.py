@@ -166,7 +166,7 @@ def _filtered(
     condition = RowFilter.parse(where, listed)
     files = opened(chosen := condition.in_chosen_folders(listed))
     # A file's own column is the one that is read, and only a table keeps it equal to the folder's.
-    plain = [file for file in files or opened(listed[:1]) if file.stored.columns is None]
+    plain = [file for file in files or opened(listed[:1]) if not file.stored.is_in_table]
     own = {name for file in plain for name in file.stored.partitions if name in file.layout.types}
     if own and len(wider := condition.in_chosen_folders(listed, own)) > len(chosen):
         files = opened(wider)

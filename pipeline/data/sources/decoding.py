@@ -49,7 +49,7 @@ def decoded_chunks(
 
 def checked_footer(stored: StoredFile, file: OpenFile, digest: str) -> pq.FileMetaData:
     if footer_digest(file.footer) != digest:
-        if stored.columns is not None:
+        if stored.is_in_table:
             raise InputError(f"{stored.path} was rewritten outside its table's log. Restore it.")
         raise InputError(f"{stored.path} changed during the job. Run again once it is written.")
     return parsed_footer(file.footer)

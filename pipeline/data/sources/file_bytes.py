@@ -85,7 +85,7 @@ def open_file(file: StoredFile) -> Iterator[OpenFile]:
                 with locate(path)[0].open_input_file(path) as source:
                     yield OpenFile(source, _footer(source, 8), False)
     except (FileNotFoundError, PermissionError) as error:
-        vacuumed = " The table's old files may have been removed." if file.columns else ""
+        vacuumed = " The table's old files may have been removed." if file.is_in_table else ""
         raise InputError(f"{path} can't be opened: {error}{vacuumed}") from None
     except ARROW_ERRORS as error:
         if re.search(r"\.(csv|tsv|txt|jsonl?|ndjson)(\.\w+)?$", path.lower()):

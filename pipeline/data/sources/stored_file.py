@@ -41,6 +41,10 @@ class StoredFile:
     partition_path: str = ""
     text_partitions: frozenset[str] = frozenset()
 
+    @property
+    def is_in_table(self) -> bool:
+        return self.columns is not None
+
 
 def hive_partitions(path: str) -> dict[str, str | None]:
     """The values of a file's folders such as `country=de`."""
