@@ -69,6 +69,20 @@ def test_a_padded_folder_is_its_number_beside_a_named_one(tmp_path):
     assert "0" not in number + named
 
 
+def test_a_number_is_the_id_that_was_padded_with_zeros(tmp_path):
+    codes = ["02134", "94103"] * (ROWS // 2)
+    texts = {"zip": codes, "seen": [[code] for code in codes], "plain": ["7", "007"] * (ROWS // 2)}
+    path = write(tmp_path / "d", texts | {"click": CLICK})
+    kinds = {"zip": "id", "seen": "ids", "plain": "id"}
+    config = write_config(tmp_path, kinds, train=path, valid=path)
+    encoders = check_data(load_config(config)).fit().encoders
+    expected = of_file(encoders, path)[:2]
+    assert (expected[:1].to_numpy() != expected[1:].to_numpy()).all()
+    for code in (2134, 2134.0, "02134"):
+        rows = [{"zip": code, "seen": [code], "plain": 7}]
+        assert of_request(encoders, rows).equals(expected[:1])
+
+
 def test_text_that_trained_with_a_decimal_comma_is_scored_with_one(tmp_path):
     texts = {"price": [f"{n % 3 + 1}.000" + ",5" * (n % 2) for n in N], "minute": ["07"] * ROWS}
     path = write(tmp_path / "d", texts | {"click": CLICK})

@@ -1,4 +1,4 @@
-"""Values that were no text in training may arrive as text: in a folder's name, or in JSON."""
+"""A value may arrive as text though it was none in training, or as a number though it was text."""
 
 import base64
 import binascii
@@ -9,12 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from crossfuse.pipeline.data.features.derived import Columns
+from crossfuse.pipeline.data.features.ids import canonical_ids
 from crossfuse.pipeline.data.features.roles import Role
 from crossfuse.pipeline.data.sources.dataset import Dataset
 from crossfuse.pipeline.data.sources.schema import column_families, family
 
-# Stored models have these names. A column whose ids all have N bytes is `bytes:N`.
-NUMBER, BYTES, DECIMAL_COMMA = "number", "bytes", "decimal comma"
+# Stored models have these names. A column whose ids all have N bytes is `bytes:N`, and one whose
+# ids are padded with zeros to N digits is `digits:N`.
+NUMBER, BYTES, DIGITS, DECIMAL_COMMA = "number", "bytes", "digits", "decimal comma"
 _BOOLEAN = "(?i:true|false)"
 _WHOLE = r"(-?)0*(\d+?)(\.0*)?"
 _WITH_COMMA = r"^-?([1-9]\d{0,2}(\.\d{3})+(,\d*)?|\d*,\d+)$"
@@ -47,9 +49,9 @@ def find_spellings(dataset: Dataset, roles: Mapping[str, Role]) -> dict[str, str
 
 def respelled(raw: Columns, spellings: Mapping[str, str]) -> Columns:
     changed = {
-        column: _respelled(raw[column], spelling)
+        column: _respelled(column, raw[column], spelling)
         for column, spelling in spellings.items()
-        if _is_string(raw[column].type)
+        if _is_string(raw[column].type) != spelling.startswith(DIGITS)
     }
     if not changed:
         return raw
@@ -71,7 +73,7 @@ def _all(texts: pa.Array, pattern: str) -> bool:
 def _are_numbers(folders: pa.Array) -> bool:
     """Whether all are, or some are beside names such as `unknown` and no two would become one."""
     fitting = folders.filter(pc.match_substring_regex(folders, f"^({_BOOLEAN}|{_WHOLE})$"))
-    is_clear = len(_respelled(fitting, NUMBER).unique()) == len(fitting)
+    is_clear = len(_respelled("", fitting, NUMBER).unique()) == len(fitting)
     return len(fitting) > 0 and (is_clear or len(fitting) == len(folders.drop_null()))
 
 
@@ -79,10 +81,12 @@ def _of_text(pieces: Sequence[pa.Array]) -> str | None:
     pieces = [p.flatten() if family(p.type).startswith("list") else p for p in pieces]
     pieces = [piece for piece in pieces if piece.null_count < len(piece)]
     values = pa.chunked_array([p.cast(pa.large_binary()) for p in pieces], pa.large_binary())
+    lengths = pc.binary_length(values).unique().drop_null()
     if all(_is_string(piece.type) for piece in pieces):
+        if len(lengths) == 1 and _all(values, r"\d+") and not _all(values, r"0|[1-9]\d*"):
+            return f"{DIGITS}:{lengths[0]}"
         return NUMBER if _all(values, _BOOLEAN) else None
     # Some writers store text as binary, and a request's text may then look like base64 by chance.
-    lengths = pc.binary_length(values).unique().drop_null()
     if len(lengths) == 1:
         return f"{BYTES}:{lengths[0]}"
     with suppress(pa.ArrowInvalid):
@@ -91,13 +95,18 @@ def _of_text(pieces: Sequence[pa.Array]) -> str | None:
     return BYTES
 
 
-def _respelled(values: pa.Array, spelling: str) -> pa.Array:
+def _respelled(column: str, values: pa.Array, spelling: str) -> pa.Array:
     if family(values.type).startswith("list"):
-        lists = values.cast(pa.large_list(pa.large_string()))
-        items = _respelled(lists.values, spelling)
+        lists = values.cast(pa.large_list(values.type.value_type))
+        items = _respelled(column, lists.values, spelling)
         return pa.LargeListArray.from_arrays(
             pa.array(lists.offsets.to_numpy()), items, mask=lists.is_null()
         )
+    length = int(spelling.partition(":")[2] or 0)
+    if spelling.startswith(DIGITS):
+        if family(values.type) not in ("integer", "float"):
+            return values
+        return pc.utf8_lpad(canonical_ids(column, values).view(pa.large_string()), length, "0")
     coded = values.cast(pa.large_string()).dictionary_encode()
     texts = coded.dictionary
     if spelling == NUMBER:
@@ -107,7 +116,6 @@ def _respelled(values: pa.Array, spelling: str) -> pa.Array:
         pointed = pc.replace_substring(pc.replace_substring(texts, ".", ""), ",", ".")
         texts = pc.if_else(pc.match_substring_regex(texts, _WITH_COMMA), pointed, texts)
     else:
-        length = int(spelling.partition(":")[2] or 0)
         texts = pa.array([_decoded(text, length) for text in texts.to_pylist()], pa.large_binary())
     return texts.take(coded.indices)
 
