@@ -1,4 +1,4 @@
-"""What a history, a second label and declared ids are worth to DCN, beside `init`'s config.
+"""What a history, a second label, the last pass and declared ids are worth to DCN.
 
 python tests/benchmarks/logs.py [--orders FOLDER] [--movielens FOLDER] [--made-up] [--seeds 3]
 
@@ -96,6 +96,7 @@ def orders(source, folder, seeds):
 
     crossfuse.init(source, "bought", config := folder / "orders.yaml", ignore=["spend"])
     compared("orders, as a sequence", config, seeds, [*SPLIT, "features.history.kind=sequence"])
+    compared("orders, without the last pass", config, seeds, [*SPLIT, "data.learn_valid=false"])
 
 
 def main():
