@@ -25,7 +25,9 @@ COPY jobs jobs
 
 # Ray's launchers use login shells, which would reset PATH.
 RUN echo 'PATH=/opt/crossfuse/.venv/bin:$PATH' > /etc/profile.d/crossfuse.sh
-ENV PATH=/opt/crossfuse/.venv/bin:$PATH \
+# `ray up` mounts the token under the image's HOME, and takes /root if it has none.
+ENV HOME=/home/crossfuse \
+    PATH=/opt/crossfuse/.venv/bin:$PATH \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     RAY_USAGE_STATS_ENABLED=0 \
     RAY_worker_niceness=0 \

@@ -25,6 +25,10 @@ PATIENCE_SECONDS = 300.0
 log = logging.getLogger(__name__)
 
 
+class _UnknownJobError(InputError):
+    """A head forgets its jobs when it is replaced."""
+
+
 @dataclass(frozen=True)
 class JobResult:
     """`status` is Ray's. `exit_status` is None until the job ends. `output` is what it printed."""
@@ -60,22 +64,32 @@ def connect(address: str | None) -> "JobSubmissionClient":
     address = address or os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS")
     if not address or not address.startswith(("http://", "https://")):
         raise InputError("Give --address, the URL of Ray's dashboard, such as http://head:8265.")
-    from ray.job_submission import JobSubmissionClient
+    from crossfuse.pipeline.cluster.ray_private import JobsClient
 
     # It would announce each upload.
     logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.WARNING)
     with ray_errors():
-        return JobSubmissionClient(address)
+        return JobsClient(address)
 
 
 def follow(
-    client: "JobSubmissionClient", job_id: str, until: Callable[[str], bool] = lambda line: False
+    client: "JobSubmissionClient",
+    job_id: str,
+    until: Callable[[str], bool] = lambda line: False,
+    has_existed: bool = False,
 ) -> JobResult:
     """Returns when the job ends, or after a line that meets `until`."""
     shown, heard_at = 0, time.monotonic()
     while True:
         try:
             result, lines = _look(client, job_id)
+        except _UnknownJobError:
+            if not has_existed:
+                raise
+            raise RunError(
+                f"The cluster no longer knows the job {job_id}, so its head was lost. Submit a "
+                "night again, or go on with a training by `train --resume`."
+            ) from None
         except OutageError as error:
             if time.monotonic() - heard_at > PATIENCE_SECONDS:
                 raise RunError(f"{error} The job {job_id} may still be running.") from None
@@ -84,7 +98,7 @@ def follow(
                 log.info(line)
             if result.exit_status is not None or any(map(until, lines[shown:])):
                 return result
-            shown, heard_at = max(shown, len(lines)), time.monotonic()
+            shown, heard_at, has_existed = max(shown, len(lines)), time.monotonic(), True
         time.sleep(POLL_SECONDS)
 
 
@@ -126,10 +140,11 @@ def ray_errors() -> Iterator[None]:
     except AuthenticationError:
         raise InputError(
             "The cluster refused the request: its token is missing or wrong. Set RAY_AUTH_TOKEN "
-            "to it, or save it as ~/.ray/auth_token."
+            "to it, or save it as ~/.ray/auth_token. If the cluster has authentication off, set "
+            "RAY_AUTH_MODE=disabled here too."
         ) from None
     except OSError as error:
         raise OutageError(f"Ray's Jobs API doesn't answer: {redacted(str(error))}") from None
     except RuntimeError as error:
-        kind = InputError if "status code 404" in str(error) else OutageError
+        kind = _UnknownJobError if "status code 404" in str(error) else OutageError
         raise kind(f"Ray's Jobs API answered: {error}") from None

@@ -17,10 +17,19 @@ from crossfuse.jobs.arguments import split_overrides
 from crossfuse.jobs.job import JobResult, connect, follow, ray_errors
 from crossfuse.pipeline.cluster.submitted_job import ACCEPTED, encrypt_variables
 from crossfuse.pipeline.errors import InputError, did_you_mean
-from crossfuse.pipeline.storage.credentials import SERVICES, values_of
+from crossfuse.pipeline.storage.credentials import MLFLOW_FILE_VARIABLES, SERVICES, values_of
 
 COMMANDS = ("train", "nightly", "compare", "tune", "plan", "evaluate", "predict", "doctor")
-_FLAGS = ("--json", "--no-data", "--full", "--profile", "--restart", "--debug", "--help")
+_FLAGS = (
+    "--json",
+    "--no-data",
+    "--full",
+    "--exit-zero",
+    "--profile",
+    "--restart",
+    "--debug",
+    "--help",
+)
 # Ray would otherwise kill a stopped job after 3 seconds, before it has marked its run.
 STOP_SECONDS = 60
 
@@ -56,6 +65,9 @@ def submit(
             "cluster has a role of its own, add --no-credentials."
         )
 
+    for name in sorted(values_of(MLFLOW_FILE_VARIABLES).keys() - chosen.keys()):
+        log.warning(f"{name} names a file here, so it isn't sent. The nodes need their own.")
+
     job_id = f"crossfuse-{uuid.uuid4().hex[:12]}"
     with tempfile.TemporaryDirectory() as folder:
         command, code = _with_config_in(Path(folder), list(arguments))
@@ -75,7 +87,7 @@ def submit(
     log.info(f"Submitted job {job_id}{sent}")
     try:
         accepted = ACCEPTED if command[0] == "train" else ""
-        return follow(client, job_id, lambda line: detach and line.startswith(accepted))
+        return follow(client, job_id, lambda line: detach and line.startswith(accepted), True)
     except KeyboardInterrupt:
         log.info(f"The job goes on. See it with `crossfuse job follow {job_id}`, or `job stop` it.")
         raise

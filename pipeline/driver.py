@@ -121,20 +121,20 @@ def _allow_repair(stored: StoredRun, data: CheckedData, error: str) -> None:
 
 
 def _train_on_ray(data: CheckedData, stored: StoredRun, run: TrackedRun) -> None:
-    from crossfuse.pipeline.cluster.capacity import wait_for_a_node, wanted_workers
+    from crossfuse.pipeline.cluster.capacity import scale_up, wanted_workers
     from crossfuse.pipeline.cluster.recovery import Recovery
     from crossfuse.pipeline.cluster.session import ray_session
     from crossfuse.pipeline.cluster.shared_paths import check_nodes
 
     cluster = data.config.cluster
     with ray_session(cluster.workers or cluster.min_workers, data.config.model.type):
-        wait_for_a_node(cluster)
+        scale_up(cluster)
         workers = wanted_workers(cluster)
         check_device_options(data.config, workers.use_gpu)
         check_nodes(local_paths(stored.folder, data.splits), "GPU" if workers.use_gpu else "CPU")
         log.info(f"{ACCEPTED}{stored.folder.root}")
         setup = fitted_setup(stored, data, workers.count, workers.use_gpu)
-        log.info("Starting workers")
+        log.info(f"Starting workers: {workers.count}, on {workers.cpus_each} core(s) each")
         with TrainingDisplay(setup) as display:
 
             def on_event(event: Event) -> None:

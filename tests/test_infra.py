@@ -72,6 +72,13 @@ def test_the_cron_job_has_a_valid_pod_and_retries_only_what_may_change():
     jsonschema.Draft7Validator(schema).validate(job["template"])
 
 
+def test_a_night_ends_before_the_next_and_kuberay_retries_no_verdict():
+    own_cluster = read("schedules/ray-cron-job.yaml")["spec"]["jobTemplate"]
+    for job in (own_cluster, read("schedules/cron-job.yaml")["spec"]["jobTemplate"]["spec"]):
+        assert job["activeDeadlineSeconds"] < 24 * 3600
+    assert "--exit-zero" in own_cluster["entrypoint"].split()
+
+
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
 def test_systemd_accepts_the_timer_and_its_service(tmp_path):
     for unit in (ROOT / "infra/schedules").glob("crossfuse-nightly.*"):
@@ -121,4 +128,5 @@ def test_the_image_copies_what_its_context_holds_and_does_not_run_as_root():
     assert copied == kept
     assert all((ROOT / path).exists() for path in copied)
     assert {"gcc", "g++"} <= set(" ".join(lines).split())
+    assert "HOME=/home/crossfuse" in " ".join(lines).split()
     assert [line for line in lines if line.startswith("USER")] == ["USER 1000"]

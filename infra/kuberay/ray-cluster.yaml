@@ -9,6 +9,8 @@ spec:
     mode: token
     secretName: crossfuse-ray-token
   enableInTreeAutoscaling: true
+  autoscalerOptions:
+    version: v2
   headGroupSpec:
     rayStartParams:
       # Only drivers run here. Keep this pod off pre-emptible nodes.

@@ -10,6 +10,7 @@ spec:
   jobTemplate:
     spec:
       backoffLimit: 3
+      activeDeadlineSeconds: 79200  # A night that hangs would otherwise forbid the next ones.
       podFailurePolicy:
         rules:
           # Bad config, rejected and bad_data: a retry would say the same.

@@ -5,11 +5,14 @@ metadata:
   name: crossfuse-nightly
 spec:
   schedule: "0 2 * * *"
-  timeZone: Etc/UTC
+  timeZone: Etc/UTC  # KubeRay 1.7 or later.
   jobTemplate:
-    entrypoint: crossfuse nightly /etc/crossfuse/config.yaml cluster.workers=16 cluster.device=cuda
-    # A retry goes on after a crash, and repeats any other verdict without training.
+    # KubeRay retries every exit but 0, and a verdict would only repeat.
+    entrypoint: >-
+      crossfuse nightly /etc/crossfuse/config.yaml --exit-zero
+      cluster.workers=16 cluster.device=cuda
     backoffLimit: 2
+    activeDeadlineSeconds: 79200  # It ends before the next night.
     shutdownAfterJobFinishes: true
     ttlSecondsAfterFinished: 60
     rayClusterSpec:

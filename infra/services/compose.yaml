@@ -67,6 +67,8 @@ services:
       - --backend-store-uri=postgresql+psycopg2://mlflow@postgres/mlflow
       - --default-artifact-root=s3://crossfuse/artifacts
       - --no-serve-artifacts
+      # MLflow refuses a request for any other name.
+      - --allowed-hosts=localhost:*,127.0.0.1:*,${MLFLOW_HOSTS:-mlflow:5000}
     environment:
       <<: *s3-keys
       AWS_ENDPOINT_URL: http://s3:8333

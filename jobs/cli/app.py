@@ -131,14 +131,20 @@ def nightly(
     skip: Annotated[Words, option("DAY", "Never learn this day. It is remembered.")] = None,
     accept: Annotated[Words, option("DAY", "Learn this day despite its checks.")] = None,
     full: Annotated[bool, Option("--full", help="Retrain from the start tonight.")] = False,
+    exit_zero: Annotated[
+        bool, Option("--exit-zero", help="Also exit with 0 for rejected and bad_data.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Learn the new day, and promote the result if it is no worse.
 
     Exits with 0 for promoted and up_to_date, 3 for rejected, 4 for bad_data and 5 for waiting.
     """
-    result = run(lambda: crossfuse.nightly(**given(context)), summaries.of_nightly, as_json)
-    raise typer.Exit(EXIT_STATUSES[result.status])
+    options = {key: value for key, value in given(context).items() if key != "exit_zero"}
+    result = run(lambda: crossfuse.nightly(**options), summaries.of_nightly, as_json)
+    raise typer.Exit(
+        0 if exit_zero and result.status != "waiting" else EXIT_STATUSES[result.status]
+    )
 
 
 @app.command()

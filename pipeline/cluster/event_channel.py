@@ -17,13 +17,18 @@ class _Queue:
         self._events: list[bytes] = []
         self._heard: dict[int, tuple[Heartbeat, float]] = {}
         self._workers: list[Any] = []
+        self._must_save = False
 
     def check_in(self, worker: Any) -> bytes:
         self._workers.append(worker)
         return self._payload
 
-    def hear(self, heartbeat: Heartbeat) -> None:
+    def hear(self, heartbeat: Heartbeat) -> bool:
         self._heard[heartbeat.rank] = heartbeat, time.monotonic()
+        return self._must_save
+
+    def ask_to_save(self) -> None:
+        self._must_save = True
 
     def add(self, event: bytes) -> None:
         self._events.append(event)
@@ -54,8 +59,12 @@ class EventChannel:
     def post(self, event: object) -> None:
         ray.get(self._actor.add.remote(pickle.dumps(event)))
 
-    def send_heartbeat(self, heartbeat: Heartbeat) -> None:
-        ray.get(self._actor.hear.remote(heartbeat))
+    def send_heartbeat(self, heartbeat: Heartbeat) -> bool:
+        """Whether the driver has asked for a checkpoint."""
+        return ray.get(self._actor.hear.remote(heartbeat))
+
+    def ask_to_save(self) -> None:
+        ray.get(self._actor.ask_to_save.remote())
 
     def collect(self) -> tuple[list[Any], dict[Heartbeat, float]]:
         """The new events, and each worker's last heartbeat with its age in seconds."""

@@ -5,7 +5,7 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -18,13 +18,15 @@ from crossfuse.models.catalog import own_package
 from crossfuse.pipeline.cluster.capacity import Workers
 from crossfuse.pipeline.cluster.event_channel import EventChannel
 from crossfuse.pipeline.cluster.failures import AttemptError, attempt_error, one_line
+from crossfuse.pipeline.cluster.ray_private import draining_nodes
 from crossfuse.pipeline.cluster.rendezvous import JoinLater
 from crossfuse.pipeline.cluster.session import keeping_handler
 from crossfuse.pipeline.cluster.watchdog import Watchdog
 from crossfuse.pipeline.cluster.worker import work
 from crossfuse.pipeline.errors import full_traceback
 from crossfuse.pipeline.storage.credentials import for_workers
-from crossfuse.pipeline.train.events import Event, Launched, Outcome, Started
+from crossfuse.pipeline.system.heartbeat import Heartbeat
+from crossfuse.pipeline.train.events import Event, Launched, Outcome, Saved, Started
 from crossfuse.pipeline.train.training_setup import TrainingSetup
 
 POLL_SECONDS = 0.2
@@ -80,7 +82,9 @@ def _trainer(
         run_config=RunConfig(
             name="ray",
             storage_path=scratch,
-            failure_config=FailureConfig(max_failures=0, controller_failure_limit=0),  # type: ignore[call-arg]
+            failure_config=FailureConfig(  # type: ignore[call-arg]
+                max_failures=0, controller_failure_limit=0, max_preemption_failures=0
+            ),
         ),
     )
 
@@ -94,14 +98,20 @@ def _fit(trainer: TorchTrainer) -> None:
             raise KeyboardInterrupt from None
 
 
+def _drain_notice(heartbeats: Iterable[Heartbeat]) -> str | None:
+    leaving = draining_nodes()
+    workers = [str(heartbeat) for heartbeat in heartbeats if heartbeat.node in leaving]
+    return f"The node of {workers[0]} is being drained" if workers else None
+
+
 def _relay(
     channel: EventChannel,
     watchdog: Watchdog,
     on_event: Callable[[Event], None],
     ended: threading.Event,
 ) -> Outcome | None:
-    """Passes events on until the attempt has ended."""
-    outcome = None
+    """Passes events on until the attempt has ended. After a drain notice, a checkpoint ends it."""
+    outcome, notice = None, None
     try:
         ended.wait(POLL_SECONDS)
         on_event(Launched())
@@ -117,6 +127,11 @@ def _relay(
                 return outcome
             if stuck:
                 raise AttemptError(stuck)
+            has_saved = any(isinstance(event, Saved) for event in events)
+            if notice and outcome is None and (has_saved or not watchdog.has_started):
+                raise AttemptError(notice)
+            if notice is None and (notice := _drain_notice(heartbeats)):
+                channel.ask_to_save()
     except RayError as error:
         raise AttemptError(f"The driver lost touch with its workers: {one_line(error)}") from None
     finally:

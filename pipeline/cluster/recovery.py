@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from crossfuse.pipeline.cluster.capacity import MissingWorkers, Workers, live_nodes, wait_for_room
+from crossfuse.pipeline.cluster.capacity import Reservations, Workers, live_nodes, wait_for_room
 from crossfuse.pipeline.cluster.failures import AttemptError, with_notes
 from crossfuse.pipeline.cluster.launch import launch
 from crossfuse.pipeline.errors import NoRoomError, RunError
@@ -23,7 +23,7 @@ class Recovery:
         self._config = setup.config.cluster
         self._wanted = self._workers = wanted
         self._on_event = on_event
-        self._missing = MissingWorkers()
+        self._missing = Reservations()
         self._failures = 0
         self._last_bug_place: str | None = None
         self._has_checked_paths = False
@@ -57,7 +57,7 @@ class Recovery:
                 self._count_failure(error)
                 patience = self._config.wait_seconds
             finally:
-                self._missing.withdraw()
+                self._missing.close()
 
     def _count_failure(self, error: AttemptError) -> None:
         """Raises RunError if there is to be no further attempt."""
@@ -82,7 +82,7 @@ class Recovery:
         self._on_event(event)
         if isinstance(event, Started):
             self._has_checked_paths = any(verdict.is_used for verdict in event.verdicts)
-            self._missing.ask_for(self._workers, self._wanted.count - self._workers.count)
+            self._missing.add(self._workers.bundle, self._wanted.count - self._workers.count)
         elif isinstance(event, Saved):
             self._failures, self._last_bug_place = 0, None
             if self._missing.granted():

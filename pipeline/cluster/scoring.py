@@ -9,7 +9,8 @@ from typing import Any
 
 import ray
 
-from crossfuse.pipeline.cluster.capacity import Workers, live_nodes, wait_for_room
+from crossfuse.pipeline.cluster.capacity import Workers, live_nodes, scale_up, wait_for_room
+from crossfuse.pipeline.config.training import ClusterConfig
 from crossfuse.pipeline.errors import InputError, RunError
 from crossfuse.pipeline.serve.batch_scoring import Call, SliceScorer
 from crossfuse.pipeline.storage.credentials import MLFLOW_VARIABLES, for_workers, values_of
@@ -42,8 +43,10 @@ def scored_on_ray(
     model: str, calls: Sequence[Call], keep: Sequence[str], workers: int | None
 ) -> Generator[Any, None, None]:
     """`model` must name one version that every node can open. A lost slice is scored again."""
+    most = min(len(calls), workers or len(calls))
+    scale_up(ClusterConfig(workers=max(most, 1), device="cpu"), shares_nodes=True)
     cores = int(sum(node.get("CPU", 0) for node in live_nodes()))
-    count = min(len(calls), workers or max(cores, 1))
+    count = min(most, workers or max(cores, 1))
     count = wait_for_room(Workers(count, False, 1), 1, WAIT_SECONDS).count
     remote: Any = ray.remote(num_cpus=1, max_restarts=RETRIES, max_task_retries=RETRIES)(_Worker)
     variables = for_workers() | values_of([*MLFLOW_VARIABLES, "CROSSFUSE_HOME"])

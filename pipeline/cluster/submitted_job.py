@@ -11,7 +11,12 @@ from pathlib import Path
 
 from cryptography.fernet import Fernet
 
-from crossfuse.pipeline.storage.credentials import FORWARDED, SERVICES, values_of
+from crossfuse.pipeline.storage.credentials import (
+    FORWARDED,
+    MLFLOW_S3_VARIABLES,
+    SERVICES,
+    values_of,
+)
 
 KEY_VARIABLE = "CROSSFUSE_JOB_KEY"
 SECRETS_FILE = "environment.encrypted"
@@ -36,8 +41,8 @@ def decrypt_variables(folder: Path) -> None:
     encrypted = (folder / SECRETS_FILE).read_bytes()
     standard, chosen = json.loads(Fernet(os.environ.pop(KEY_VARIABLE)).decrypt(encrypted))
     for group in SERVICES:
-        # A region alone says nothing about which store or whose keys.
-        if all("REGION" in name for name in values_of(group)):
+        # A region or a way to upload says nothing about which service or whose keys.
+        if all("REGION" in name or name in MLFLOW_S3_VARIABLES for name in values_of(group)):
             os.environ.update({name: standard[name] for name in group if name in standard})
     os.environ.update(chosen)
     os.environ[FORWARDED] = ",".join([*chosen, os.environ.get(FORWARDED, "")])

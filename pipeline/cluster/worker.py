@@ -71,10 +71,12 @@ def _train(channel: EventChannel, rank: int, cores: int, rendezvous: str | None)
 def _send_heartbeats(channel: EventChannel, rank: int) -> None:
     """Sends heartbeats until the driver is gone, and then ends this process."""
     host = f"{socket.gethostname()}, {ray.util.get_node_ip_address()}"
+    node = ray.get_runtime_context().get_node_id()
     with suppress(ActorDiedError):
         while True:
             task = next(iter(ACTIVITY.tasks[:]), None)
             with suppress(ActorUnavailableError):
-                channel.send_heartbeat(Heartbeat(rank, host, os.getpid(), ACTIVITY.beats, task))
+                heartbeat = Heartbeat(rank, host, os.getpid(), ACTIVITY.beats, task, node)
+                ACTIVITY.must_save = channel.send_heartbeat(heartbeat)
             time.sleep(HEARTBEAT_SECONDS)
     os._exit(1)

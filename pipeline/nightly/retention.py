@@ -1,10 +1,14 @@
 """Removes old versions and checkpoints, but none that an alias or a warm start needs."""
 
+import logging
+
 from crossfuse.pipeline.storage.locations import Folder
 from crossfuse.pipeline.tracking import artifacts
 from crossfuse.pipeline.tracking.aliases import Registry
 from crossfuse.pipeline.tracking.registry import ARTIFACT
-from crossfuse.pipeline.tracking.store import FOLDER_TAG
+from crossfuse.pipeline.tracking.store import FOLDER_TAG, is_forbidden
+
+log = logging.getLogger(__name__)
 
 
 def prune(registry: Registry, runs: Folder, keep_versions: int) -> None:
@@ -16,7 +20,17 @@ def prune(registry: Registry, runs: Folder, keep_versions: int) -> None:
     folders = {client.get_run(str(v.run_id)).data.tags.get(FOLDER_TAG, "") for v in needed}
     for name in set(runs.names()) - {Folder(folder).name for folder in folders}:
         (runs / name).remove()
-    for version in versions[keep_versions:]:
-        if str(version.version) not in aliased:
+    try:
+        for version in (v for v in versions[keep_versions:] if str(v.version) not in aliased):
+            run = client.get_run(str(version.run_id)).info
+            # Removing nothing takes the same permission, so no version goes without its files.
+            artifacts.remove_folder(client, run, "nothing")
             client.delete_model_version(registry.name, version.version)
-            artifacts.remove_folder(client, client.get_run(str(version.run_id)).info, ARTIFACT)
+            artifacts.remove_folder(client, run, ARTIFACT)
+    except Exception as error:
+        if not is_forbidden(error):
+            raise
+        log.warning(
+            f"Old versions of {registry.name} are kept: deleting them takes MLflow's MANAGE "
+            "permission on the model and its experiment. Grant it, or raise nightly.keep_versions."
+        )

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from urllib.parse import quote
 
 from crossfuse.pipeline.errors import InputError, OutageError
+from crossfuse.pipeline.storage.locations import store_errors
 from crossfuse.pipeline.storage.stores import azure_account, gcs_emulator, s3_settings
 
 # A 409 means that another conditional write was under way.
@@ -54,7 +55,8 @@ class _InS3:
     def __init__(self, location: str, bucket: str, key: str) -> None:
         import boto3
 
-        region, endpoint = s3_settings()
+        with store_errors(location):
+            region, endpoint = s3_settings(bucket)
         self._client = boto3.client("s3", region_name=region, endpoint_url=endpoint)
         self._location, self._place = location, {"Bucket": bucket, "Key": key}
 

@@ -30,13 +30,27 @@ def file_system(scheme: str, authority: str, waits_for_writes: bool = False) -> 
         return _gcs(gcs_emulator())
     if scheme == "abfs":
         return _azure(azure_account(authority))
-    return _s3(authority, *s3_settings(), waits_for_writes)
+    return _s3(*s3_settings(authority), waits_for_writes)
 
 
-def s3_settings() -> tuple[str | None, str | None]:
-    """The S3 region and endpoint."""
-    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-    return region, os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+def s3_settings(bucket: str) -> tuple[str, str | None]:
+    """The bucket's region, and the endpoint."""
+    given = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+    if endpoint := os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"):
+        return given or "us-east-1", endpoint
+    return _own_region(bucket, given), None
+
+
+@cache
+def _own_region(bucket: str, given: str | None) -> str:
+    """A node's `AWS_REGION` is where it runs, and Arrow doesn't follow a redirect from there."""
+    try:
+        return str(fs.resolve_s3_region(bucket))
+    except OSError:
+        # The global endpoint knows no bucket in China or GovCloud, and may be out of reach.
+        if given is None:
+            raise
+        return given
 
 
 def gcs_emulator() -> str | None:
@@ -70,8 +84,7 @@ def object_store_options(location: str) -> dict[str, str]:
     scheme, authority = urlsplit(location)[:2]
     options: dict[str, str | None] = {}
     if scheme == "s3":
-        region, endpoint = s3_settings()
-        region = region or ("us-east-1" if endpoint else fs.resolve_s3_region(authority))
+        region, endpoint = s3_settings(authority)
         options = {"aws_region": region, "aws_endpoint_url": endpoint}
     elif scheme == "gs" and (endpoint := gcs_emulator()):
         options = {"google_base_url": endpoint, "google_skip_signature": "true"}
@@ -85,9 +98,9 @@ def object_store_options(location: str) -> dict[str, str]:
 
 
 @cache
-def _s3(bucket: str, region: str | None, endpoint: str | None, waits: bool) -> fs.FileSystem:
+def _s3(region: str, endpoint: str | None, waits: bool) -> fs.FileSystem:
     return fs.S3FileSystem(
-        region=region or ("us-east-1" if endpoint else fs.resolve_s3_region(bucket)),
+        region=region,
         endpoint_override=endpoint,
         retry_strategy=fs.AwsDefaultS3RetryStrategy(S3_RETRIES),
         request_timeout=30,

@@ -17,7 +17,7 @@ from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 
 from crossfuse.pipeline.cluster import session
-from crossfuse.pipeline.cluster.capacity import Workers, live_nodes, wait_for_a_node, wanted_workers
+from crossfuse.pipeline.cluster.capacity import Workers, live_nodes, scale_up, wanted_workers
 from crossfuse.pipeline.cluster.shared_paths import check_nodes
 from crossfuse.pipeline.errors import RunError
 from crossfuse.pipeline.storage.credentials import for_workers
@@ -56,7 +56,7 @@ def run_trials(
     if waiting:
         cluster, types = study.config.cluster, {t.data.config.model.type for t in waiting}
         with session.ray_session(cluster.workers or cluster.min_workers, *types):
-            wait_for_a_node(cluster)
+            scale_up(cluster, min(parallel or len(waiting), len(waiting)))
             workers, parallel = _places(wanted_workers(cluster), parallel, len(waiting))
             _tune(study, waiting, workers, parallel, minutes)
     for trial in trials:

@@ -18,6 +18,7 @@ class Heartbeat:
     pid: int
     beats: int
     task: str | None
+    node: str = ""
 
     def __str__(self) -> str:
         return f"worker {self.rank} (process {self.pid} on {self.host})"
@@ -28,6 +29,8 @@ class Activity:
         self.beats = 0
         self.waited = 0.0
         self.tasks: list[str] = []
+        # The driver's answer to a heartbeat: it wants a checkpoint now.
+        self.must_save = False
 
     def beat(self) -> None:
         self.beats += 1

@@ -7,7 +7,15 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
 from crossfuse.pipeline.errors import InputError, did_you_mean
-from crossfuse.pipeline.tracking.store import connect, every_page, require_embedded_store
+from crossfuse.pipeline.tracking.store import (
+    NOT_FOUND,
+    connect,
+    every_page,
+    is_forbidden,
+    is_unity_catalog,
+    registry_tags,
+    require_embedded_store,
+)
 
 if TYPE_CHECKING:
     from mlflow.entities.model_registry import ModelVersion, RegisteredModel
@@ -44,11 +52,16 @@ class Registry:
 
     def aliases(self) -> dict[str, str]:
         model = self._model()
-        return {alias: str(version) for alias, version in model.aliases.items()} if model else {}
+        found = {alias: str(version) for alias, version in model.aliases.items()} if model else {}
+        # They are equal after a crash between a promotion's two moves, or see `_clear_previous`.
+        if found.get(PREVIOUS) == found.get(CHAMPION):
+            found.pop(PREVIOUS, None)
+        return found
 
     def choice(self) -> ManualChoice | None:
         model = self._model()
-        text = model.tags.get(CHOICE_TAG) if model else None
+        (key,) = registry_tags({CHOICE_TAG: ""})
+        text = model.tags.get(key) if model else None
         return None if text is None else ManualChoice(**json.loads(text))
 
     def version(self, version: str) -> "ModelVersion":
@@ -57,6 +70,8 @@ class Registry:
     def versions(self) -> "list[ModelVersion]":
         """The model's versions, the newest first."""
         found = every_page(self.client.search_model_versions, f"name = {self.name!r}")
+        # Its search leaves the tags out.
+        found = [self.version(each.version) for each in found] if is_unity_catalog() else found
         return sorted(found, key=lambda version: -int(version.version))
 
     def was_champion(self, uri: str) -> bool:
@@ -68,7 +83,7 @@ class Registry:
         return version in replaced or version == self.aliases().get(CHAMPION)
 
     def tag(self, version: str, tags: Mapping[str, str]) -> None:
-        for key, text in tags.items():
+        for key, text in registry_tags(tags).items():
             self.client.set_model_version_tag(self.name, version, key, text[:MAX_TAG_LENGTH])
 
     def promote(self, version: str, replaces: str | None, choice: ManualChoice | None) -> bool:
@@ -100,11 +115,7 @@ class Registry:
         aliases = self.aliases()
         if (champion := aliases.get(CHAMPION)) is None:
             raise InputError(f"{self.name} has no champion to roll back.")
-        # They are equal after a crash between the two moves of a promotion.
-        earlier = (
-            aliases.get(PREVIOUS) if aliases.get(PREVIOUS) != champion else self._replaced(champion)
-        )
-        if earlier is None:
+        if (earlier := aliases.get(PREVIOUS) or self._replaced(champion)) is None:
             raise InputError(
                 f"{self.name} has no champion before version {champion}. To choose another, "
                 "use `crossfuse promote`."
@@ -128,13 +139,24 @@ class Registry:
 
     def _record(self, version: str, through: str) -> None:
         choice = json.dumps(asdict(ManualChoice(version, through, time.time())))
-        self.client.set_registered_model_tag(self.name, CHOICE_TAG, choice)
+        self.client.set_registered_model_tag(
+            self.name, *registry_tags({CHOICE_TAG: choice}).popitem()
+        )
 
     def _point(self, alias: str, version: str | None) -> None:
         if version is None:
-            self.client.delete_registered_model_alias(self.name, alias)
+            self._clear_previous()
         else:
             self.client.set_registered_model_alias(self.name, alias, version)
+
+    def _clear_previous(self) -> None:
+        """Deleting an alias takes MANAGE. A user with EDIT points it at the champion instead."""
+        try:
+            self.client.delete_registered_model_alias(self.name, PREVIOUS)
+        except Exception as error:
+            if not is_forbidden(error):
+                raise
+            self._point(PREVIOUS, self.aliases()[CHAMPION])
 
     def _model(self) -> "RegisteredModel | None":
         from mlflow.exceptions import MlflowException
@@ -142,6 +164,6 @@ class Registry:
         try:
             return self.client.get_registered_model(self.name)
         except MlflowException as error:
-            if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
+            if error.error_code not in NOT_FOUND:
                 raise
             return None

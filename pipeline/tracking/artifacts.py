@@ -1,12 +1,13 @@
-"""A run's artifacts. Folders and buckets go through pyarrow; other stores through MLflow."""
+"""A run's artifacts: through pyarrow, or through MLflow where only it knows the way."""
 
 import tempfile
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
+from crossfuse.pipeline.storage.credentials import MLFLOW_S3_VARIABLES, values_of
 from crossfuse.pipeline.storage.locations import Folder
-from crossfuse.pipeline.tracking.store import Client, RunInfo
+from crossfuse.pipeline.tracking.store import Client, RunInfo, registry_uri
 
 
 def put(client: Client, run: RunInfo, name: str, contents: bytes | memoryview) -> None:
@@ -39,16 +40,17 @@ def remove_folder(client: Client, run: RunInfo, name: str) -> None:
     get_artifact_repository(run.artifact_uri, client.tracking_uri).delete_artifacts(name)
 
 
-def fetch(uri: str, into: Path, tracking_uri: str | None = None) -> Path:
+def fetch(client: Client, uri: str, into: Path) -> Path:
     """Downloads an artifact folder, and gives its path. A local one is used where it is."""
-    if uri.startswith("s3://"):
-        Folder(uri.rstrip("/")).download(into)
-        return into
-    if folder := _as_folder(uri):
+    if (folder := _as_folder(uri.rstrip("/"))) and is_local(uri):
         return Path(folder.location)
+    if folder:
+        folder.download(into)
+        return into
     from mlflow.artifacts import download_artifacts
 
-    return Path(download_artifacts(uri, dst_path=str(into), tracking_uri=tracking_uri))
+    stores = {"tracking_uri": client.tracking_uri, "registry_uri": registry_uri()}
+    return Path(download_artifacts(uri, dst_path=str(into), **stores))
 
 
 def is_local(uri: str) -> bool:
@@ -58,4 +60,5 @@ def is_local(uri: str) -> bool:
 def _as_folder(uri: str) -> Folder | None:
     if uri.startswith("file:"):
         return Folder(url2pathname(urlparse(uri).path))
-    return Folder(uri) if uri.startswith(("s3://", "/")) else None
+    is_plain_s3 = uri.startswith("s3://") and not values_of(MLFLOW_S3_VARIABLES)
+    return Folder(uri) if is_plain_s3 or uri.startswith("/") else None

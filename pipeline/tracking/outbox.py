@@ -32,7 +32,7 @@ class Outbox:
         self._waiting: deque[Callable[[], None]] = deque()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._keep_sending, name="mlflow", daemon=True)
-        self._is_down = False
+        self.is_down = False
         self._rounds = 0
         self.problem: Exception | None = None
 
@@ -49,8 +49,8 @@ class Outbox:
         except Exception as error:
             if self._rounds == 0 and not is_outage(error):
                 self.problem = error
-            elif not self._is_down:
-                self._is_down = True
+            elif not self.is_down:
+                self.is_down = True
                 log.warning(f"{describe(error)} Training goes on, and its metrics will follow.")
         self._rounds += 1
 
@@ -74,8 +74,8 @@ class Outbox:
         while self._waiting:
             deliver(self._waiting[0])
             self._waiting.popleft()
-        if self._is_down:
-            self._is_down = False
+        if self.is_down:
+            self.is_down = False
             log.info("MLflow is back, and has caught up.")
 
 

@@ -14,22 +14,26 @@ from crossfuse.pipeline.data.features.target import Target
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.serve.model_spec import MANIFEST
 from crossfuse.pipeline.serve.predictor import Predictor
-from crossfuse.pipeline.storage.locations import absolute, is_remote
+from crossfuse.pipeline.storage.locations import Folder, absolute, is_remote
 from crossfuse.pipeline.tracking import artifacts
 from crossfuse.pipeline.tracking.outbox import retrying
 from crossfuse.pipeline.tracking.packaging import DATA_FOLDER, packaging
 from crossfuse.pipeline.tracking.store import (
+    NOT_FOUND,
     Client,
     RunInfo,
     connect,
+    create_model,
+    every_page,
+    is_unity_catalog,
     mlflow_errors,
+    registry_tags,
     require_embedded_store,
 )
 from crossfuse.pipeline.train.run_record import Record
 
 ARTIFACT = "model"
 COPYING_THREADS = 4
-_NOT_FOUND = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
 
 
 def register(
@@ -61,23 +65,20 @@ def register(
 
 
 def _registered_as(client: Client, run: RunInfo, name: str) -> str | None:
-    versions = client.search_model_versions(f"run_id = '{run.run_id}'")
-    return next((f"models:/{name}/{v.version}" for v in versions if v.name == name), None)
+    # Unity Catalog searches by name alone.
+    own = f"name = {name!r}" if is_unity_catalog() else f"run_id = '{run.run_id}'"
+    versions = every_page(client.search_model_versions, own)
+    found = (v.version for v in versions if (v.name, v.run_id) == (name, run.run_id))
+    return next((f"models:/{name}/{version}" for version in found), None)
 
 
 def _create_version(client: Client, run: RunInfo, record: Record) -> str:
-    from mlflow.exceptions import MlflowException
-
     name = record.config["name"]
     if uri := _registered_as(client, run, name):
         return uri
-    try:
-        client.create_registered_model(name)
-    except MlflowException as error:
-        if error.error_code != "RESOURCE_ALREADY_EXISTS":
-            raise
+    create_model(client, name)
     source, tags = f"{run.artifact_uri}/{ARTIFACT}", {"model.type": record.config["model"]["type"]}
-    tags |= record.night.version_tags if record.night else {}
+    tags = registry_tags(tags | (record.night.version_tags if record.night else {}))
     return f"models:/{name}/{client.create_model_version(name, source, run.run_id, tags).version}"
 
 
@@ -94,7 +95,8 @@ def local_copy(model: str) -> Iterator[Path]:
         if model.startswith(("models:/", "runs:/")):
             yield _download(model, Path(scratch))
         elif is_remote(model):
-            yield artifacts.fetch(absolute(model), Path(scratch))
+            Folder(absolute(model)).download(Path(scratch))
+            yield Path(scratch)
         else:
             yield Path(absolute(model))
 
@@ -131,7 +133,7 @@ def _finding(uri: str) -> Iterator[Client]:
         try:
             yield client
         except MlflowException as error:
-            if error.error_code not in _NOT_FOUND and "Not a proper" not in error.message:
+            if error.error_code not in NOT_FOUND and "Not a proper" not in error.message:
                 raise
             names = ", ".join(
                 model.name + "".join(f" @{alias}" for alias in model.aliases)
@@ -148,9 +150,12 @@ def _fetch(client: Client, uri: str, into: Path) -> Path:
     if uri.startswith("runs:/"):
         run_id, _, path = uri.removeprefix("runs:/").partition("/")
         source = f"{client.get_run(run_id).info.artifact_uri}/{path}"
+    elif is_unity_catalog():
+        # Its storage opens only to the short-lived keys that MLflow asks it for.
+        source = "models:/{}/{}".format(*registered_version(client, uri))
     else:
         source = client.get_model_version_download_uri(*registered_version(client, uri))
-    return artifacts.fetch(source, into, client.tracking_uri)
+    return artifacts.fetch(client, source, into)
 
 
 def registered_version(client: Client, uri: str) -> tuple[str, str]:

@@ -28,6 +28,7 @@ from crossfuse.pipeline.train.run_record import StoredRun
 MAX_TITLE_LENGTH = 250
 MAX_BATCH_METRICS = 1000
 FOLDERS_FILE = "train_folders.json"
+VERSION_TAG = "crossfuse.version"
 _TOTALS = (
     "epochs",
     "best_epoch",
@@ -85,7 +86,22 @@ class TrackedRun:
         if not store.is_embedded():
             self._outbox.send_once()
             self._raise_problem()
+            if not self._outbox.is_down:
+                self._check_access()
             self._outbox.start()
+
+    def _check_access(self) -> None:
+        """Tries the writes that registering takes, which would otherwise fail after training."""
+        name, tags = self._record.config["name"], {VERSION_TAG: crossfuse.__version__}
+        try:
+            self._put_folders()
+            if not self._record.parent:
+                store.create_model(self.client, name)
+                self.client.set_registered_model_tag(name, *store.registry_tags(tags).popitem())
+        except Exception as error:
+            if not store.is_outage(error):
+                why = store.describe(error)
+                raise InputError(f"The model could not be registered as {name}. {why}") from error
 
     def log(self, event: events.Event) -> None:
         self._raise_problem()
@@ -186,6 +202,9 @@ class TrackedRun:
         self._tag(
             {store.FOLDER_TAG: str(self._folder)} | {f"version.{p}": v for p, v in versions.items()}
         )
+        self._put_folders()
+
+    def _put_folders(self) -> None:
         self._put(FOLDERS_FILE, json.dumps(self._record.train_folders, indent=1).encode())
 
     def _send_settings(self) -> None:

@@ -3,13 +3,13 @@
 import fcntl
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 from urllib.parse import quote
 
 from crossfuse.pipeline.errors import InputError, OutageError, RunError
-from crossfuse.pipeline.storage.credentials import redacted
+from crossfuse.pipeline.storage.credentials import EXPERIMENTS_VARIABLE, redacted
 from crossfuse.pipeline.storage.local_files import home
 
 if TYPE_CHECKING:
@@ -25,8 +25,8 @@ Found = TypeVar("Found")
 # Starts the log line that names a job's run. `submit` reads it.
 RUN_ANNOUNCEMENT = "MLflow run: "
 KEY_TAG, FOLDER_TAG, NIGHT_TAG = "crossfuse.key", "crossfuse.folder", "night.date"
-MAX_TEXT_LENGTH = 5000
-
+NOT_FOUND = "RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE", "NOT_FOUND"
+MAX_TEXT_LENGTH, UNITY_TAG_LENGTH = 5000, 255
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +37,27 @@ def is_embedded() -> bool:
 
 def tracking_uri() -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{quote(str(home()))}/mlflow.db"
+
+
+def is_databricks() -> bool:
+    return tracking_uri().partition("://")[0] == "databricks"
+
+
+def registry_uri() -> str:
+    usual = tracking_uri()
+    usual = usual.replace("databricks", "databricks-uc", 1) if is_databricks() else usual
+    return os.environ.get("MLFLOW_REGISTRY_URI") or usual
+
+
+def is_unity_catalog() -> bool:
+    return registry_uri().startswith("databricks-uc")
+
+
+def registry_tags(tags: Mapping[str, str]) -> dict[str, str]:
+    """Tags as the registry takes them. Unity Catalog refuses a dot in a key, and a long value."""
+    if not is_unity_catalog():
+        return dict(tags)
+    return {key.replace(".", "_"): text[:UNITY_TAG_LENGTH] for key, text in tags.items()}
 
 
 def require_embedded_store(problem: str) -> None:
@@ -65,8 +86,7 @@ def connect() -> Client:
     from mlflow import MlflowClient
 
     logging.getLogger("alembic").setLevel(logging.WARNING)
-    uri = tracking_uri()
-    registry = os.environ.get("MLFLOW_REGISTRY_URI") or uri
+    uri, registry = tracking_uri(), registry_uri()
     if not is_embedded():
         return MlflowClient(uri, registry)
     home().mkdir(parents=True, exist_ok=True)
@@ -89,6 +109,7 @@ def mlflow_errors() -> Iterator[None]:
 
 def is_outage(error: Exception) -> bool:
     """Whether a store could not be reached or is overloaded, so that asking again may work."""
+    import botocore.exceptions as boto
     import requests.exceptions as http
     from sqlalchemy.exc import OperationalError
 
@@ -97,14 +118,22 @@ def is_outage(error: Exception) -> bool:
         is_local = type(error).__name__ == "MlflowException" and "API request to" not in str(error)
         return status in (408, 429, 503) or (status >= 500 and not is_local)
     lost = ConnectionError, TimeoutError, http.ConnectionError, http.Timeout, http.RetryError
-    return isinstance(error, (OutageError, OperationalError, http.ChunkedEncodingError, *lost))
+    cut_off = http.ChunkedEncodingError, boto.ConnectionError, boto.HTTPClientError
+    return isinstance(error, (OutageError, OperationalError, *cut_off, *lost))
 
 
 def _http_status(error: Exception) -> int | None:
-    """Of MLflow's errors, and those of requests, which its uploads raise."""
+    """Of MLflow's errors, and those of requests and boto3, which its uploads raise."""
     if hasattr(error, "get_http_status_code"):
         return int(error.get_http_status_code())
-    return getattr(getattr(error, "response", None), "status_code", None)
+    cause = error.__context__ if type(error).__name__ == "S3UploadFailedError" else error
+    if isinstance(response := getattr(cause, "response", None), dict):
+        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    return getattr(response, "status_code", None)
+
+
+def is_forbidden(error: Exception) -> bool:
+    return _http_status(error) == 403
 
 
 def describe(error: Exception) -> str:
@@ -130,9 +159,24 @@ def find_run(client: Client, experiment: str, key: str) -> "Run | None":
     return next(iter(client.search_runs([experiment], f"tags.`{KEY_TAG}` = '{key}'")), None)
 
 
+def create_model(client: Client, name: str) -> None:
+    """Unless the registry has it."""
+    from mlflow.exceptions import MlflowException
+
+    if is_unity_catalog() and name.count(".") != 2:
+        raise InputError(f"In Unity Catalog, `name` is CATALOG.SCHEMA.MODEL, and not {name!r}.")
+    try:
+        client.create_registered_model(name)
+    except MlflowException as error:
+        if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):
+            raise
+
+
 def experiment_id(client: Client, name: str) -> str:
     from mlflow.exceptions import MlflowException
 
+    if is_databricks():
+        name = f"{os.environ.get(EXPERIMENTS_VARIABLE, '/Shared').rstrip('/')}/{name}"
     if client.get_experiment_by_name(name) is None:
         # Without a location, an embedded store puts artifacts in the working folder.
         location = (home() / "artifacts").as_uri() if is_embedded() else None

@@ -26,6 +26,16 @@ def test_it_is_valid_and_bound_to_localhost():
     assert services["mlflow"]["environment"]["PGPASSWORD"] == SECRETS["POSTGRES_PASSWORD"]
 
 
+def test_mlflow_answers_to_the_names_that_it_is_given():
+    from mlflow.server.security_utils import is_allowed_host_header
+
+    read = compose_config(SECRETS | {"MLFLOW_HOSTS": "mlflow.example.org"})
+    *_, option = json.loads(read.stdout)["services"]["mlflow"]["command"]
+    allowed = option.removeprefix("--allowed-hosts=").split(",")
+    hosts = "127.0.0.1:5000", "localhost:5000", "mlflow.example.org", "other.example.org"
+    assert [is_allowed_host_header(allowed, host) for host in hosts] == [True, True, True, False]
+
+
 @pytest.mark.parametrize("unset", SECRETS)
 def test_no_secret_has_a_default(unset):
     read = compose_config({name: value for name, value in SECRETS.items() if name != unset})

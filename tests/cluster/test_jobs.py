@@ -6,14 +6,16 @@ import re
 import subprocess
 import sys
 
+import boto3
 import pyarrow.parquet as pq
 import pytest
 import requests
-from samples import write
+from samples import click_config, write
 from sklearn.metrics import roc_auc_score
 from testbed import ADDRESSES, BUCKET, DASHBOARD, MLFLOW
 from workload import DATA, EPOCHS, ROWS, SETTINGS, Command, assert_same_run
 
+import crossfuse
 from crossfuse.pipeline.storage.locations import Folder
 from crossfuse.pipeline.tracking.store import connect
 
@@ -91,6 +93,24 @@ def test_a_wrong_key_is_bad_input(workload):
     job = workload.crossfuse("train", workload.config, env=env)
     assert job.wait() == 2
     assert "was refused" in job.log
+
+
+def test_artifacts_go_where_mlflow_s_variables_say_and_are_checked_first(workload, monkeypatch):
+    config = click_config(workload.folder / "elsewhere")
+    monkeypatch.setenv("MLFLOW_S3_ENDPOINT_URL", os.environ["AWS_ENDPOINT_URL"])
+    store = boto3.client("s3", region_name="us-east-1")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9")
+    refused = workload.crossfuse("train", config, env=os.environ | {"AWS_SECRET_ACCESS_KEY": "no"})
+    assert refused.wait() == 2
+    assert "could not be registered" in refused.log and "Starting workers" not in refused.log
+
+    monkeypatch.setenv("MLFLOW_S3_UPLOAD_EXTRA_ARGS", '{"Metadata": {"team": "ads"}}')
+    job = workload.crossfuse("train", config, "train.epochs=1", "--json")
+    assert job.wait() == 0, job.log
+    folder = connect().get_run(job.result["run_id"]).info.artifact_uri.split("/", 3)[3]
+    stored = store.head_object(Bucket=BUCKET, Key=f"{folder}/model/MLmodel")
+    assert {key.lower(): value for key, value in stored["Metadata"].items()} == {"team": "ads"}
+    assert len(crossfuse.load(job.result["model_uri"]).predict(workload.test_rows)) == 500
 
 
 def test_plan_sees_the_real_hosts(workload):

@@ -8,7 +8,7 @@ import time
 import psutil
 from samples import click_config
 from testbed import WORKER, run
-from workload import ROWS, assert_same_run
+from workload import ROWS, STEPS, assert_same_run
 
 from crossfuse.pipeline.tracking.store import connect
 
@@ -58,16 +58,32 @@ def test_a_run_shrinks_grows_and_outlives_the_whole_cluster(testbed, workload):
     job.says(r"(?s)moving to 2 workers.*Resumed at step [\d,]+ on 2 worker")
 
     run_id = job.run_id
-    job.process.kill()
     for host in ("head", "host-a", "host-b"):
         testbed.kill(host)
     testbed.start_ray()
+    assert job.wait() == 1
+    assert "its head was lost" in job.log
     resumed = workload.resume(run_id, "cluster.workers=1")
     assert resumed.wait() == 0, resumed.log
     assert (resumed.result["run_id"], resumed.result["rows_trained"]) == (run_id, 8 * ROWS)
     assert len(resumed.result["resumed_from"]) == 3
     epochs = connect().get_metric_history(run_id, "epoch_valid_auc")
     assert sorted(point.step for point in epochs) == [*range(1, 9)]
+
+
+def test_a_drain_notice_saves_a_checkpoint_and_counts_as_a_restart(testbed, workload, undisturbed):
+    job = workload.submit("name=drained", "checkpoint.every_steps=null", "cluster.min_workers=2")
+    job.says(r"step 1/")
+    testbed.drain("host-b")
+    job.says(r"The node of worker \d \(process \d+ on host-b.*\) is being drained")
+    saved = job.saved_step()
+    testbed.kill("host-b")
+    testbed.start_host("host-b")
+    assert_same_run(job, undisturbed)
+    assert job.result["resumed_from"] == [saved]
+    # Without the notice, the first checkpoint would be a validation's.
+    validations = connect().get_metric_history(job.run_id, "epoch_valid_auc")
+    assert 0 < saved < STEPS // len(validations)
 
 
 def test_a_full_disk_is_a_clear_error_and_leaves_the_last_checkpoint_whole(workload):

@@ -183,9 +183,19 @@ class Testbed:
         run("ip", "link", "set", link, "master", "lan", "up")
 
     def live_nodes(self):
+        return len(self._node_ids())
+
+    def drain(self, name):
+        """The notice that a cloud gives before it takes a machine back."""
+        notice = ["--reason", "DRAIN_NODE_REASON_PREEMPTION", "--reason-message", "spot"]
+        node = ["--address", f"{ADDRESSES['head']}:6379", "--node-id"]
+        run("ray", "drain-node", *node, self._node_ids()[ADDRESSES[name]], *notice)
+
+    def _node_ids(self):
         headers = {"Authorization": f"Bearer {self.token}"}
         answer = requests.get(f"{DASHBOARD}/api/v0/nodes", headers=headers, timeout=60).json()
-        return sum(node["state"] == "ALIVE" for node in answer["data"]["result"]["result"])
+        nodes = answer["data"]["result"]["result"]
+        return {node["node_ip"]: node["node_id"] for node in nodes if node["state"] == "ALIVE"}
 
     def find(self, name, title):
         """The processes on a host whose command line has `title`."""

@@ -17,6 +17,7 @@ from crossfuse.pipeline.serve.blocks import TOWERS_FILE, WEIGHTS, Block
 from crossfuse.pipeline.serve.model_spec import ModelSpec
 from crossfuse.pipeline.storage.checksummed import DamagedError
 from crossfuse.pipeline.system.hardware import gathered
+from crossfuse.pipeline.system.heartbeat import ACTIVITY
 from crossfuse.pipeline.system.memory import host_memory
 from crossfuse.pipeline.system.process import COLLECTIVE_TIMEOUT
 from crossfuse.pipeline.train.checkpoint.files import (
@@ -99,7 +100,7 @@ class Checkpointer:
             self._saving.result()
         is_late = time.monotonic() - self._saved_at >= 60 * self._config.every_minutes
         # The workers' clocks differ, so the first one's decides.
-        decision = torch.tensor(int(is_late), device=self._learner.device)
+        decision = torch.tensor(int(is_late or ACTIVITY.must_save), device=self._learner.device)
         dist.broadcast(decision, 0)
         return self.is_numbered(step) or bool(decision)
 
