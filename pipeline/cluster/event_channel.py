@@ -2,26 +2,35 @@
 
 import pickle
 import time
+from collections.abc import Iterator
+from itertools import count
 from typing import Any
 
 import ray
 
 from crossfuse.pipeline.system.heartbeat import Heartbeat
 
+IDLE_SECONDS = 0.1
+
 
 class _Queue:
     """The actor. It holds pickled bytes, so that its process never imports torch."""
 
-    def __init__(self, payload: bytes) -> None:
-        self._payload = payload
+    def __init__(self) -> None:
+        self._number, self._payload = 0, b""
         self._events: list[bytes] = []
         self._heard: dict[int, tuple[Heartbeat, float]] = {}
         self._workers: list[Any] = []
         self._must_save = False
 
-    def check_in(self, worker: Any) -> bytes:
+    def check_in(self, worker: Any) -> None:
         self._workers.append(worker)
-        return self._payload
+
+    def submit(self, payload: bytes) -> None:
+        self._number, self._payload = self._number + 1, payload
+
+    def payload(self, number: int) -> bytes | None:
+        return self._payload if number <= self._number else None
 
     def hear(self, heartbeat: Heartbeat) -> bool:
         self._heard[heartbeat.rank] = heartbeat, time.monotonic()
@@ -45,16 +54,26 @@ class _Queue:
 class EventChannel:
     """A queue between the driver and its workers. `ray.train.report` never reaches the driver.
 
-    `payload` may hold secrets. A trainer's config can't, since Ray's dashboard shows it.
+    A payload may hold secrets. A trainer's config can't, since Ray's dashboard shows it.
     """
 
-    def __init__(self, payload: bytes) -> None:
+    def __init__(self) -> None:
         driver = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         events: Any = ray.remote(_Queue).options(num_cpus=0, label_selector=driver)
-        self._actor = events.remote(payload)
+        self._actor = events.remote()
 
-    def check_in(self) -> bytes:
-        return ray.get(self._actor.check_in.remote(ray.get_runtime_context().current_actor))
+    def submit(self, payload: bytes) -> None:
+        """Gives the workers their next training. An empty payload dismisses them."""
+        self._actor.submit.remote(payload)
+
+    def payloads(self) -> Iterator[bytes]:
+        ray.get(self._actor.check_in.remote(ray.get_runtime_context().current_actor))
+        for number in count(1):
+            while (payload := ray.get(self._actor.payload.remote(number))) is None:
+                time.sleep(IDLE_SECONDS)
+            if not payload:
+                return
+            yield payload
 
     def post(self, event: object) -> None:
         ray.get(self._actor.add.remote(pickle.dumps(event)))

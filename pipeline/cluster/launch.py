@@ -1,13 +1,13 @@
 """One attempt at training on Ray Train, with its events brought back to the driver."""
 
 import pickle
-import signal
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 
 import ray
 from ray.exceptions import RayError
@@ -20,7 +20,6 @@ from crossfuse.pipeline.cluster.event_channel import EventChannel
 from crossfuse.pipeline.cluster.failures import AttemptError, attempt_error, one_line
 from crossfuse.pipeline.cluster.ray_private import draining_nodes
 from crossfuse.pipeline.cluster.rendezvous import JoinLater
-from crossfuse.pipeline.cluster.session import keeping_handler
 from crossfuse.pipeline.cluster.watchdog import Watchdog
 from crossfuse.pipeline.cluster.worker import work
 from crossfuse.pipeline.errors import full_traceback
@@ -29,34 +28,90 @@ from crossfuse.pipeline.system.heartbeat import Heartbeat
 from crossfuse.pipeline.train.events import Event, Launched, Outcome, Saved, Started
 from crossfuse.pipeline.train.training_setup import TrainingSetup
 
-POLL_SECONDS = 0.2
+POLL_SECONDS, ENDING_SECONDS, SHORT_SECONDS = 0.2, 30.0, 120.0
+
+
+class _Group:
+    """Ray Train's workers, which train what the channel gives them until they are dismissed."""
+
+    def __init__(self, workers: Workers, own: str | None) -> None:
+        self.workers, self.channel, self.ended = workers, EventChannel(), Future[None]()
+        self._scratch = tempfile.TemporaryDirectory(prefix="crossfuse-")
+        trainer = _trainer(self.channel, workers, self._scratch.name, own)
+        threading.Thread(target=self._fit, args=(trainer,), daemon=True).start()
+
+    def has_ended(self, seconds: float) -> bool:
+        return bool(wait([self.ended], seconds).done)
+
+    def dismiss(self) -> None:
+        self.channel.submit(b"")
+        self.has_ended(ENDING_SECONDS)
+        self.kill()
+
+    def kill(self) -> None:
+        with suppress(RayError):
+            self.channel.kill_workers()
+        self.channel.close()
+        # Their cores are free only once Ray Train has noticed.
+        self.has_ended(ENDING_SECONDS)
+        self._scratch.cleanup()
+
+    def _fit(self, trainer: TorchTrainer) -> None:
+        try:
+            trainer.fit()
+        except BaseException as error:
+            self.ended.set_exception(error)
+        else:
+            self.ended.set_result(None)
+
+
+_idle: ContextVar[list[_Group] | None] = ContextVar("idle", default=None)
+
+
+@contextmanager
+def keeping_workers() -> Iterator[None]:
+    """In this block, the workers of a short training stay for the next, of the same model type.
+
+    Those of a long one leave, since preparing as much data again can use their cores.
+    """
+    if _idle.get() is not None:
+        yield
+        return
+    idle: list[_Group] = []
+    token = _idle.set(idle)
+    try:
+        yield
+    finally:
+        _idle.reset(token)
+        while idle:
+            idle.pop().dismiss()
+
+
+def are_idle(workers: Workers) -> bool:
+    """Whether just these workers are waiting for a training. Any others are dismissed."""
+    idle = _idle.get()
+    if idle and (idle[0].workers != workers or idle[0].ended.done()):
+        idle.pop().dismiss()
+    return bool(idle)
 
 
 def launch(setup: TrainingSetup, workers: Workers, on_event: Callable[[Event], None]) -> Outcome:
-    """`on_event` is called on another thread. An error that it raises ends the attempt."""
-    channel = EventChannel(pickle.dumps((setup, for_workers(), setup.local_paths())))
-    watchdog = Watchdog(setup.config.cluster.stuck_seconds, time.monotonic())
-    ended = threading.Event()
-    with (
-        tempfile.TemporaryDirectory(prefix="crossfuse-") as scratch,
-        ThreadPoolExecutor(1, thread_name_prefix="events") as thread,
-    ):
-        trainer = _trainer(channel, workers, scratch, own_package(setup.config.model.type))
-        relay = thread.submit(_relay, channel, watchdog, on_event, ended)
-        try:
-            _fit(trainer)
-        except (TrainingFailedError, RayError) as error:
-            ended.set()
-            cause: Exception = AttemptError(f"Training failed on Ray: {one_line(error)}")
-            if failures := getattr(error, "worker_failures", None):
-                cause = attempt_error(failures, watchdog)
-            if not hasattr(cause, "__notes__"):
-                cause.add_note(full_traceback(error))
-            raise relay.exception() or cause from None
-        finally:
-            ended.set()
-    outcome = relay.result()
-    assert outcome is not None
+    """An error that `on_event` raises ends the attempt."""
+    idle, began = _idle.get(), time.monotonic()
+    is_kept = are_idle(workers)
+    group = (
+        idle.pop() if idle and is_kept else _Group(workers, own_package(setup.config.model.type))
+    )
+    try:
+        group.channel.submit(pickle.dumps((setup, for_workers(), setup.local_paths())))
+        outcome = _relay(group, Watchdog(setup.config.cluster.stuck_seconds, began), on_event)
+    except BaseException:
+        group.kill()
+        raise
+    if idle is not None and time.monotonic() - began < SHORT_SECONDS:
+        idle.append(group)
+    else:
+        group.dismiss()
     return outcome
 
 
@@ -89,13 +144,16 @@ def _trainer(
     )
 
 
-def _fit(trainer: TorchTrainer) -> None:
-    with keeping_handler(signal.SIGINT):
-        try:
-            trainer.fit()
-        except SystemExit:
-            # Ray Train answers Ctrl-C by ending the workers, and then tries to end the process.
-            raise KeyboardInterrupt from None
+def _failure(error: BaseException | None, watchdog: Watchdog) -> BaseException:
+    assert error is not None
+    if not isinstance(error, TrainingFailedError | RayError):
+        return error
+    cause: Exception = AttemptError(f"Training failed on Ray: {one_line(error)}")
+    if failures := getattr(error, "worker_failures", None):
+        cause = attempt_error(failures, watchdog)
+    if not hasattr(cause, "__notes__"):
+        cause.add_note(full_traceback(error))
+    return cause
 
 
 def _drain_notice(heartbeats: Iterable[Heartbeat]) -> str | None:
@@ -104,37 +162,29 @@ def _drain_notice(heartbeats: Iterable[Heartbeat]) -> str | None:
     return f"The node of {workers[0]} is being drained" if workers else None
 
 
-def _relay(
-    channel: EventChannel,
-    watchdog: Watchdog,
-    on_event: Callable[[Event], None],
-    ended: threading.Event,
-) -> Outcome | None:
-    """Passes events on until the attempt has ended. After a drain notice, a checkpoint ends it."""
-    outcome, notice = None, None
+def _relay(group: _Group, watchdog: Watchdog, on_event: Callable[[Event], None]) -> Outcome:
+    """Passes events on until the outcome. After a drain notice, a checkpoint ends the attempt."""
+    notice = None
+    group.has_ended(POLL_SECONDS)
+    on_event(Launched())
     try:
-        ended.wait(POLL_SECONDS)
-        on_event(Launched())
         while True:
-            is_last_round = ended.wait(POLL_SECONDS)
-            events, heartbeats = channel.collect()
+            is_last_round = group.has_ended(POLL_SECONDS)
+            events, heartbeats = group.channel.collect()
             stuck = watchdog.stuck(heartbeats, time.monotonic())
             for event in events:
                 watchdog.has_started |= isinstance(event, Started)
-                outcome = event if isinstance(event, Outcome) else outcome
                 on_event(event)
+                if isinstance(event, Outcome):
+                    return event
             if is_last_round:
-                return outcome
+                raise _failure(group.ended.exception(), watchdog)
             if stuck:
                 raise AttemptError(stuck)
             has_saved = any(isinstance(event, Saved) for event in events)
-            if notice and outcome is None and (has_saved or not watchdog.has_started):
+            if notice and (has_saved or not watchdog.has_started):
                 raise AttemptError(notice)
             if notice is None and (notice := _drain_notice(heartbeats)):
-                channel.ask_to_save()
+                group.channel.ask_to_save()
     except RayError as error:
         raise AttemptError(f"The driver lost touch with its workers: {one_line(error)}") from None
-    finally:
-        with suppress(RayError):
-            channel.kill_workers()
-        channel.close()

@@ -20,7 +20,8 @@ class JobsClient(JobSubmissionClient):
     """Ray's own waits for ever for a head that has vanished without closing its connections."""
 
     def _do_request(self, *arguments: Any, **options: Any) -> Any:
-        return super()._do_request(*arguments, **{"timeout": REQUEST_SECONDS} | options)
+        options.setdefault("timeout", REQUEST_SECONDS)
+        return super()._do_request(*arguments, **options)
 
 
 def free_resources() -> list[dict[str, float]]:
@@ -36,9 +37,8 @@ def draining_nodes() -> set[str]:
 
 def has_autoscaler() -> bool:
     """Ray's second autoscaler, and KubeRay, give each node a type."""
-    return any(
-        node.node_type_name for node in global_worker.gcs_client.get_all_node_info().values()
-    )
+    nodes = global_worker.gcs_client.get_all_node_info()  # type: ignore[attr-defined]
+    return any(node.node_type_name for node in nodes.values())
 
 
 def are_nodes_coming() -> bool:

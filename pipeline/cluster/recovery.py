@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from crossfuse.pipeline.cluster.capacity import Reservations, Workers, live_nodes, wait_for_room
 from crossfuse.pipeline.cluster.failures import AttemptError, with_notes
-from crossfuse.pipeline.cluster.launch import launch
+from crossfuse.pipeline.cluster.launch import are_idle, launch
 from crossfuse.pipeline.errors import NoRoomError, RunError
 from crossfuse.pipeline.train.events import Event, Incident, Outcome, Saved, Started
 from crossfuse.pipeline.train.training_setup import TrainingSetup
@@ -30,14 +30,16 @@ class Recovery:
 
     def run(self) -> Outcome:
         least, patience = self._config.min_workers, self._config.wait_seconds
-        first = wait_for_room(self._wanted, least, patience, any_cores=True)
+        is_ready = are_idle(self._wanted)
+        first = self._wanted if is_ready else wait_for_room(self._wanted, least, patience, True)
         if first.count == self._wanted.count:
             # An autoscaler may have added the nodes only now.
             self._wanted = self._workers = self._wanted.sized_for(live_nodes())
         patience = 0
         while True:
             # The same number of threads matters too: it decides how sums are rounded.
-            self._workers = wait_for_room(self._workers, least, patience)
+            if not are_idle(self._workers):
+                self._workers = wait_for_room(self._workers, least, patience)
             if self._workers.count < self._wanted.count:
                 fewer = f"{self._workers.count} of the {self._wanted.count} workers"
                 self._on_event(Incident(f"Going on with {fewer}, until there is room for more."))

@@ -4,6 +4,7 @@ Ray's controller loads this module too, and needs no torch. The driver may be on
 can't load TorchRec at all. So both are imported only once a worker is running.
 """
 
+import gc
 import os
 import pickle
 import socket
@@ -29,7 +30,8 @@ def work(arguments: dict[str, Any]) -> None:
     channel, rank = arguments["channel"], ray.train.get_context().get_world_rank()
     threading.Thread(target=_send_heartbeats, args=(channel, rank), daemon=True).start()
     try:
-        _train(channel, rank, arguments["cores"], arguments["rendezvous"])
+        for payload in channel.payloads():
+            _train(payload, channel, rank, arguments["cores"], arguments["rendezvous"])
     except (InputError, RunError) as error:
         error.add_note(full_traceback(error))
         raise
@@ -41,8 +43,7 @@ def work(arguments: dict[str, Any]) -> None:
         raise failure from None
 
 
-def _train(channel: EventChannel, rank: int, cores: int, rendezvous: str | None) -> None:
-    payload = channel.check_in()
+def _train(payload: bytes, channel: EventChannel, rank: int, cores: int, file: str | None) -> None:
     import torch
     from ray.train.torch import get_device
 
@@ -62,7 +63,11 @@ def _train(channel: EventChannel, rank: int, cores: int, rendezvous: str | None)
     torch.set_num_threads(threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    join_group(device, rendezvous)
+    if torch.distributed.is_initialized():
+        # The last training's tables must go before the next one's are made.
+        gc.collect()
+    else:
+        join_group(device, file)
     if device.type == "cpu":
         stop_preempting()
     run_training(setup, device, channel.post if rank == 0 else lambda event: None, readers)

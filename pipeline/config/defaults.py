@@ -19,7 +19,7 @@ FIRST_NUMBER_ENCODING = "bins"
 LATEST_DEEP = {"hidden_layers": (256, 128, 64), "dropout": 0.2, "linear_gain": 4}
 # Keys that the first release lacked, with the value that leaves them without effect.
 ADDED_KEYS = FIRST_TRAIN | {"loss_weight": 1.0, "transformer": False, "linear_gain": 1}
-ADDED_KEYS |= {"learn_valid": False}
+ADDED_KEYS |= {"learn_valid": False, "min_groups": 100, "max_days": 1, "margin": 0.002}
 _ADDED_AS_NULL = (
     *("table_l2_rows", "start_from", "group", "loss", "given", "target", "pretrained", "filter"),
     *("train_days", "valid_days", "test_days", "half_life_days"),

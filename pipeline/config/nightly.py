@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 from datetime import date, datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, get_args
 from zoneinfo import available_timezones
 
 import pydantic
@@ -13,9 +13,17 @@ from crossfuse.pipeline.config.section import Section, one_or_more
 from crossfuse.pipeline.errors import did_you_mean
 
 Check = Literal["schema", "rows", "label_rate", "label_signal", "nulls", "unseen", "drift"]
+Weekday = Literal["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"]
 Columns = Annotated[list[str], one_or_more]
 Share = Annotated[float, pydantic.Field(gt=0, le=1)]
 Factor = Annotated[float, pydantic.Field(gt=1)]
+
+
+def names_one_day(pattern: str) -> bool:
+    moment = datetime(2031, 11, 28)
+    with suppress(ValueError, re.error):
+        return datetime.strptime(moment.strftime(pattern), pattern) == moment
+    return False
 
 
 class NightlyConfig(Section):
@@ -25,6 +33,7 @@ class NightlyConfig(Section):
     label_delay_hours: float = pydantic.Field(default=0, ge=0, le=24 * 366)
     wait_minutes: pydantic.NonNegativeFloat = 0
     first_day: date | None = None
+    days_off: list[date | Weekday] = []  # noqa: RUF012
     epochs: pydantic.PositiveInt = 1
     table_rate_factor: pydantic.PositiveFloat = FINE_TUNING_FACTORS["table_learning_rate"]
     table_l2_factor: pydantic.NonNegativeFloat = FINE_TUNING_FACTORS["table_l2"]
@@ -34,15 +43,25 @@ class NightlyConfig(Section):
     keep_versions: pydantic.PositiveInt = 30
     lock_seconds: float = pydantic.Field(default=120, ge=5)
 
+    def is_day_off(self, day: date) -> bool:
+        return day in self.days_off or get_args(Weekday)[day.weekday()] in self.days_off
+
+    @pydantic.field_validator("days_off", mode="wrap")
+    @classmethod
+    def _are_days(cls, days: Any, parse: pydantic.ValidatorFunctionWrapHandler) -> Any:
+        listed = days if isinstance(days, list) else [days]
+        # A bare number would pass for a date, in seconds since 1970.
+        with suppress(ValueError):
+            names = [str(day).lower() for day in listed]
+            return parse([date.fromisoformat(n) if n[:1].isdigit() else n for n in names])
+        raise ValueError("give weekdays and dates, such as [saturday, 2026-12-25]")
+
     @pydantic.field_validator("pattern")
     @classmethod
     def _names_one_day(cls, pattern: str) -> str:
-        pattern, moment = pattern.strip("/"), datetime(2031, 11, 28)
-        with suppress(ValueError, re.error):
-            has_hours = "%H" in pattern
-            whole = datetime.strptime(moment.strftime(pattern), pattern) == moment
-            if whole and (not has_hours or "%H" in pattern.rpartition("/")[2]):
-                return pattern
+        pattern = pattern.strip("/")
+        if names_one_day(pattern) and "%H" not in pattern.rpartition("/")[0]:
+            return pattern
         raise ValueError(
             "give the folders under data.train with %Y, %m and %d, and %H in the last if each hour "
             "has a marker: dt=%Y%m%d, %Y/%m/%d or date=%Y-%m-%d/hour=%H"
@@ -76,6 +95,9 @@ class ChecksConfig(Section):
 class GateConfig(Section):
     share: float = pydantic.Field(default=0.2, gt=0, le=0.5)
     max_rows: pydantic.PositiveInt = 2_000_000
+    min_groups: pydantic.PositiveInt = 100
+    max_days: int = pydantic.Field(default=14, ge=1, le=366)
+    margin: float = pydantic.Field(default=0.002, ge=0, lt=1)
     slices: Columns = []  # noqa: RUF012
     group: str | None = None
     require_gain: bool = False

@@ -122,9 +122,11 @@ class Config(Section):
 
     @pydantic.field_validator("gate")
     @classmethod
-    def _gate_takes_the_group(cls, gate: GateConfig, known: pydantic.ValidationInfo) -> GateConfig:
-        group = gate.group or getattr(known.data.get("data"), "group", None)
-        return gate if group == gate.group else gate.model_copy(update={"group": group})
+    def _gate_defaults(cls, gate: GateConfig, known: pydantic.ValidationInfo) -> GateConfig:
+        found = {"group": gate.group or getattr(known.data.get("data"), "group", None)}
+        if known.data.get("defaults") == 1 and "max_days" not in gate.model_fields_set:
+            found["max_days"] = 1
+        return gate.model_copy(update=found)
 
     @pydantic.field_validator("features", mode="before")
     @classmethod

@@ -14,7 +14,7 @@ import numpy as np
 
 from crossfuse.pipeline.metrics.mergeable import sigmoid
 
-CONFIDENCE = 0.95
+CONFIDENCE, _MANY = 0.95, 200
 # NDCG counts a group's first ten rows.
 _DISCOUNTS = np.append(1 / np.log2(np.arange(2, 12)), 0)
 
@@ -47,7 +47,13 @@ class Estimate:
         return Estimate(self.value + other.value, self.errors + other.errors)
 
     def interval(self, confidence: float = CONFIDENCE) -> Interval:
-        reach = NormalDist().inv_cdf((1 + confidence) / 2) * float(np.linalg.norm(self.errors))
+        reach = NormalDist().inv_cdf((1 + confidence) / 2)
+        if 1 < (count := np.count_nonzero(self.errors)) < _MANY:
+            from scipy.special import stdtrit
+
+            # Student's t, since the spread of a few groups is itself uncertain.
+            reach = float(stdtrit(count - 1, (1 + confidence) / 2) * np.sqrt(count / (count - 1)))
+        reach *= float(np.linalg.norm(self.errors))
         return Interval(self.value, self.value - reach, self.value + reach)
 
 
@@ -76,6 +82,14 @@ class LabelledRows:
     def rarer_class(self) -> int:
         positives = int(np.count_nonzero(self.weights[self.labels]))
         return min(positives, int(np.count_nonzero(self.weights)) - positives)
+
+    @cached_property
+    def evidence(self) -> int:
+        """The groups that hold the rarer class. Without groups, its rows."""
+        if self.groups is None:
+            return self.rarer_class
+        classes = (self.groups[(self.labels == each) & (self.weights > 0)] for each in (0, 1))
+        return min(len(np.unique(groups)) for groups in classes)
 
     def logloss(self, logits: np.ndarray) -> Estimate:
         losses = np.logaddexp(0, logits.astype(float) * np.where(self.labels, -1, 1))
@@ -168,6 +182,10 @@ class NumericLabels(LabelledRows):
     def rarer_class(self) -> int:
         return self._halves.rarer_class
 
+    @cached_property
+    def evidence(self) -> int:
+        return self._halves.evidence
+
     def rmse(self, predicted: np.ndarray) -> Estimate:
         squared = self._ratio(self.weights * (predicted - self.labels) ** 2, self.weights)
         return Estimate(squared.value**0.5, squared.errors / (2 * squared.value**0.5 or 1))
@@ -211,6 +229,20 @@ def numbered_groups(keys: np.ndarray) -> np.ndarray:
     distinct, groups = np.unique(keys, return_inverse=True)
     groups[keys == 0] = len(distinct) + np.arange(np.count_nonzero(keys == 0))
     return groups
+
+
+def design_effect(groups: np.ndarray, values: np.ndarray) -> float:
+    """How many of these rows tell as much as one independent row (Rao and Scott 1981)."""
+    sizes, rows = np.bincount(groups).astype(float), len(groups)
+    _, kinds, counts = np.unique(values, return_inverse=True, return_counts=True)
+    if len(counts) == 1 or len(sizes) == 1:
+        return float(sizes @ sizes / rows)
+    shares, (_, cells) = counts / rows, np.unique(groups * rows + kinds, return_counts=True)
+    # The squared gaps between each group's count of each value, and the count that was expected.
+    scatter = (
+        cells @ cells - 2 * sizes[groups] @ shares[kinds] + (shares @ shares) * (sizes @ sizes)
+    )
+    return max(float(scatter / (rows * (1 - shares @ shares))), 1.0)
 
 
 def labelled_rows(

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 class CandidateRunner:
     """Trains and judges candidates. Each step can be repeated, so a rerun goes on after a crash.
 
-    `session` keeps one Ray for all of a catch-up's candidates.
+    `session` keeps one Ray and its workers for all of a catch-up's candidates.
     """
 
     registry: Registry
@@ -70,6 +70,7 @@ class CandidateRunner:
         return self._train_from(candidate, replace(data, warm_start=start)), start
 
     def _train_from(self, candidate: Candidate, data: CheckedData) -> StoredRun:
+        from crossfuse.pipeline.cluster.launch import keeping_workers
         from crossfuse.pipeline.cluster.session import check_local_machine, ray_session
 
         root, config = self.runs / candidate.key, data.config
@@ -84,6 +85,7 @@ class CandidateRunner:
             check_local_machine(config)
             workers = config.cluster.workers or config.cluster.min_workers
             self.session.enter_context(ray_session(workers, config.model.type))
+            self.session.enter_context(keeping_workers())
         patience = config.tracking.wait_seconds
         train_and_register(stored, data if is_untrained else None, patience, is_new)
         return stored
@@ -121,12 +123,11 @@ def _judge(
     """Judges the registry's copy of the model, since that is what serving would get."""
     gate, outcome = data.config.gate, stored.record.outcome
     assert outcome is not None
-    champion = candidate.champion.predictor if candidate.champion else None
+    rivals = candidate.champion.rivals if candidate.champion else {}
     with local_copy(str(stored.record.model_uri)) as path, open_model(path) as model:
-        scored = score_rows(data.splits["test"], model, champion, gate)
-        verdict = judge(
-            scored.rows, scored.candidate, scored.champion, scored.slices, gate, scored.other_labels
-        )
+        scored = score_rows(data.splits["test"], model, rivals, gate)
+        outputs = scored.rows, scored.candidate, scored.champion
+        verdict = judge(*outputs, scored.slices, gate, scored.other_labels, scored.baseline)
         if verdict.passed and (
             fault := serving_fault(path, scored, outcome.metrics[f"test_{scored.rows.METRICS[0]}"])
         ):

@@ -3,19 +3,21 @@
 import datetime as dt
 import logging
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 
 from crossfuse.pipeline.cluster.preparation import prepared_on_cluster
 from crossfuse.pipeline.config.defaults import LATEST
 from crossfuse.pipeline.config.schema import Config
+from crossfuse.pipeline.data.features.target import Target
+from crossfuse.pipeline.data.loader.split import count_split
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.nightly.candidate import Candidate
 from crossfuse.pipeline.nightly.candidate_run import CandidateRunner
-from crossfuse.pipeline.nightly.day_status import DayStatuses
+from crossfuse.pipeline.nightly.day_status import HISTORY_DAYS, DayStatuses
 from crossfuse.pipeline.nightly.days import Calendar
 from crossfuse.pipeline.nightly.decisions import read_decisions
-from crossfuse.pipeline.nightly.lineage import open_champion
+from crossfuse.pipeline.nightly.lineage import Champion, open_champion
 from crossfuse.pipeline.nightly.plan import NightPlan
 from crossfuse.pipeline.nightly.preflight import check_column_names, target_of
 from crossfuse.pipeline.nightly.verdicts import VerdictLog
@@ -77,8 +79,34 @@ class _CatchUp:
         self._registry, self._verdicts = runner.registry, runner.verdicts
         self._choice = self._registry.choice()
         self._calendar = Calendar(request.config)
-        self._days = self._calendar.days(dt.datetime.now(dt.UTC))
+        self._days = self._calendar.days(dt.datetime.now(dt.UTC), self._first_needed())
         self._ready = {date: day for date, day in self._days.items() if day.awaits is None}
+
+    def _first_needed(self) -> dt.date | None:
+        """The first day that these nights could learn, judge on or compare with."""
+        request, config = self._request, self._request.config
+        with open_champion(self._registry, self._calendar) as champion:
+            if champion is None:
+                return None
+            first = min(request.since or request.last, max(champion.lineage.days or [request.last]))
+        span = max(config.nightly.window_days, config.gate.max_days, HISTORY_DAYS)
+        return dt.date.fromordinal(max(first.toordinal() - span, 1))
+
+    @contextmanager
+    def _champion(self) -> Iterator[Champion | None]:
+        """A day that it learnt from another folder counts only if ours holds the same."""
+        with open_champion(self._registry, self._calendar) as champion:
+            if champion and (elsewhere := champion.lineage.elsewhere):
+                target, days = champion.predictor.target, elsewhere.keys() & self._ready.keys()
+                others = {day for day in days if self._counts(day, target) != elsewhere[day]}
+                champion = replace(champion, lineage=champion.lineage.without(others))
+            yield champion
+
+    def _counts(self, day: dt.date, target: Target) -> tuple[int, int] | None:
+        with suppress(InputError):
+            split = count_split(self._ready[day].open(self._request.config), target)
+            return split.rows, split.positives
+        return None
 
     def nights(self) -> Iterator[Night]:
         for missed in self._missed():
@@ -90,6 +118,8 @@ class _CatchUp:
             if last in self._learnt():
                 reason = f"The day is skipped, and the champion has learnt it.{_REMEDY}"
             yield Night(str(last), "up_to_date", reason)
+        elif last not in self._days and self._request.config.nightly.is_day_off(last):
+            yield Night(str(last), "up_to_date", "No data is expected on this day.")
         elif last not in self._ready:
             cause = self._days[last].awaits if last in self._days else self._calendar.absence(last)
             first = min(self._days, default=last)
@@ -119,7 +149,7 @@ class _CatchUp:
         last_full = max(
             (dt.date.fromisoformat(n.date) for n in earlier if n.start == "full"), default=None
         )
-        with open_champion(self._registry, self._calendar) as champion:
+        with self._champion() as champion:
             warm = request.configs[champion.predictor.spec.defaults] if champion else config
             target = target_of(config, champion, self._ready, night)
             statuses = DayStatuses(
@@ -160,7 +190,7 @@ class _CatchUp:
         return next((other for other in others if begun and other.key in begun), candidate)
 
     def _learnt(self) -> Collection[dt.date]:
-        with open_champion(self._registry, self._calendar) as champion:
+        with self._champion() as champion:
             return champion.lineage.days if champion else ()
 
     def _is_skipped(self, day: dt.date) -> bool:

@@ -2,20 +2,22 @@
 
 import json
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from datetime import date
+from datetime import date, timedelta
 from functools import lru_cache
+from itertools import islice
 
 import numpy as np
 
 from crossfuse.pipeline.config.schema import Config
+from crossfuse.pipeline.data.features.ids import row_keys
 from crossfuse.pipeline.data.features.target import Target
 from crossfuse.pipeline.data.sources.dataset import Dataset
 from crossfuse.pipeline.data.sources.sample import sample_rows
 from crossfuse.pipeline.errors import InputError
-from crossfuse.pipeline.metrics.intervals import labelled_rows
+from crossfuse.pipeline.metrics.intervals import labelled_rows, numbered_groups
 from crossfuse.pipeline.nightly.checks import Finding, Shift, check_day, check_signal, softened
 from crossfuse.pipeline.nightly.day_split import DaySplit
 from crossfuse.pipeline.nightly.days import Day
@@ -27,7 +29,7 @@ from crossfuse.pipeline.nightly.summary import SAMPLE_ROWS, Summary, read_whole,
 from crossfuse.pipeline.storage.checksummed import DamagedError, read_checksummed, write_checksummed
 from crossfuse.pipeline.storage.locations import Folder
 
-RECENT_DAYS = 7
+RECENT_DAYS, HISTORY_DAYS, WEEK = 7, 28, timedelta(7)
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class DayStatus:
     shifts: list[Shift] = field(default_factory=list)
     filter: str | None = None
     accepted_as: str | None = None
+    changes: dict[str, float] = field(default_factory=dict)
 
     @property
     def stops(self) -> list[Finding]:
@@ -138,44 +141,48 @@ class DayStatuses:
         try:
             summary = self._summary(day)
             read_gate_columns(self.open(day), self._config.gate)
-            findings, shifts = check_day(summary, recent, list(self._features), self._config.checks)
+            history = [self[other].changes for other in islice(self._before(day), HISTORY_DAYS)]
+            findings, shifts, changes = check_day(
+                summary, recent, list(self._features), self._config.checks, history
+            )
             findings += self._check_signal(day, champion) if champion else []
         except InputError as error:
             return DayStatus(stamp, self._settings, findings=[_unreadable(error)])
         findings = softened(findings, self._config.checks)
-        counts = summary.rows, summary.positives
+        counts = summary.fingerprint, summary.rows, summary.positives
         return DayStatus(
-            stamp, self._settings, summary.fingerprint, *counts, findings, shifts, self._filter
+            stamp, self._settings, *counts, findings, shifts, self._filter, changes=changes
         )
 
     def _check_signal(self, day: date, champion: Champion) -> list[Finding]:
-        model, labels, logits = champion.predictor, [], []
-        dataset = self.open(day).with_nulls_for(model.encoders.roles)
-        columns = [self.target.label, *model.encoders.roles]
-        for file, raw in sample_rows(dataset, columns, SAMPLE_ROWS):
+        model, group, labels, logits, keys = champion.predictor, self._config.gate.group, [], [], []
+        columns = [*model.encoders.roles, *filter(None, [group])]
+        dataset = self.open(day).with_nulls_for(columns)
+        for file, raw in sample_rows(dataset, [self.target.label, *columns], SAMPLE_ROWS):
             with file.named_in_errors():
                 labels.append(self.target.labels(raw))
                 logits.append(model.logits(readable_by(model, raw)))
+                keys += [row_keys(group, raw[group])] if group else []
         weights = np.ones(sum(map(len, labels)))
-        rows = labelled_rows(self.target.is_regression, np.concatenate(labels), weights)
+        groups = numbered_groups(np.concatenate(keys)) if group else None
+        rows = labelled_rows(self.target.is_regression, np.concatenate(labels), weights, groups)
         if rows.rarer_class < FEW_ROWS:
             return []
         auc = rows.auc(np.concatenate(logits))
         return check_signal(auc, champion.lineage.auc, self.target.label)
 
+    def _before(self, day: date) -> Iterator[date]:
+        """The earlier good days, from the latest."""
+        return (
+            other for other in reversed(list(self.ready)) if other < day and self.is_good(other)
+        )
+
     def _recent(self, day: date) -> list[Summary]:
-        """The good days just before it or, without any, just after."""
-        before = (other for other in reversed(list(self.ready)) if other < day)
-        after = (other for other in self.ready if other > day)
-        for others in (before, after):
-            found = []
-            for other in filter(self.is_good, others):
-                found += self._readable([other])
-                if len(found) == RECENT_DAYS:
-                    break
-            if found:
-                return sorted(found, key=lambda summary: summary.date)
-        return []
+        """The good days just before it and those of its weekday or, without any, just after."""
+        same_weekday = filter(self.is_good, (day - WEEK * weeks for weeks in (1, 2)))
+        days = {*islice(self._before(day), RECENT_DAYS), *same_weekday}
+        after = (other for other in self.ready if other > day and self.is_good(other))
+        return self._readable(sorted(days)) or self._readable(islice(after, RECENT_DAYS))
 
     def _most_typical(self, days: Sequence[date]) -> date | None:
         """The day that most others agree with, as a baseline while there is no good day yet."""
@@ -195,7 +202,7 @@ class DayStatuses:
         return summaries
 
     def _summarise(self, day: date) -> Summary:
-        return summarise(day, self.open(day), self.target, self._features)
+        return summarise(day, self.open(day), self.target, self._features, self._config.gate.group)
 
     def _stored(self, day: date) -> DayStatus | None:
         """A day's stored status, or None if its files or the checks it failed have changed."""

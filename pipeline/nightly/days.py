@@ -10,12 +10,13 @@ from zoneinfo import ZoneInfo
 
 from pyarrow.fs import FileInfo
 
+from crossfuse.pipeline.config.nightly import names_one_day
 from crossfuse.pipeline.config.schema import Config
 from crossfuse.pipeline.data.sources.dataset import Dataset, dataset_of
 from crossfuse.pipeline.data.sources.listing import Listing, is_hidden, list_files, list_table
 from crossfuse.pipeline.data.sources.stored_file import StoredFile
 from crossfuse.pipeline.errors import InputError
-from crossfuse.pipeline.storage.locations import Folder
+from crossfuse.pipeline.storage.locations import Folder, lists_subfolders, locate
 from crossfuse.pipeline.train.datasets import read_as_configured
 
 NO_MARKER = "none"
@@ -60,18 +61,22 @@ class Calendar:
         return self.today(now) - DAY * (1 + self._delay.days)
 
     def date_of(self, folder: str) -> date | None:
-        """The day that a folder, or any folder inside one, belongs to."""
-        found = self._match(folder.removeprefix(f"{self._root}/"))
-        return found[1].date() if found else None
+        """The day that a folder or a partition belongs to, wherever it lies."""
+        names = folder.removeprefix(f"{self._root}/").split("/")
+        tails = ("/".join(names[start:]) for start in range(len(names)))
+        return next((found[1].date() for found in map(self._match, tails) if found), None)
 
-    def days(self, now: datetime) -> dict[date, Day]:
-        """Every day that has a file, in order."""
+    def holds(self, folder: str) -> bool:
+        return f"{folder}/".startswith(f"{self._root}/")
+
+    def days(self, now: datetime, since: date | None = None) -> dict[date, Day]:
+        """Every day that has a file, in order. Folders before `since` may be left out."""
         if table := list_table(self._root.location):
             return self._table_days(table, now)
         files: dict[date, list[str]] = defaultdict(list)
         markers: dict[date, dict[str, bool]] = defaultdict(dict)
         marked_hours: dict[date, set[int]] = defaultdict(set)
-        listing = self._list()
+        listing = self._list(since or self._config.first_day)
         for path in sorted(listing):
             if found := self._match(path.rpartition("/")[0]):
                 folder, moment = found
@@ -106,14 +111,12 @@ class Calendar:
         """A commit is whole, so a table needs no markers."""
         files: dict[date, list[StoredFile]] = defaultdict(list)
         for file in table.files:
-            names = file.partition_path.split("/")
-            tails = ("/".join(names[start:]) for start in range(len(names)))
-            if (found := next(filter(None, map(self._match, tails)), None)) is None:
+            if (found := self.date_of(file.partition_path)) is None:
                 raise InputError(
                     f"{file.path} is in the partition {file.partition_path or '(none)'}, which has "
                     f"no day like {self._config.pattern}. Set nightly.pattern, or partition by day."
                 )
-            files[found[1].date()].append(file)
+            files[found].append(file)
         days, pins = {}, (*table.pins.values(),)
         for day in sorted(day for day in files if day >= (self._config.first_day or date.min)):
             listed = [f"{f.path} {f.size} {zlib.crc32(f.deleted.data)}" for f in files[day]]
@@ -124,11 +127,32 @@ class Calendar:
     def absence(self, day: date) -> str:
         return f"{self._root}/{day.strftime(self._config.pattern)} has no files"
 
-    def _list(self) -> dict[str, FileInfo]:
+    def _list(self, since: date | None) -> dict[str, FileInfo]:
         try:
-            return self._root.files()
+            if since is None or not lists_subfolders(locate(self._root.location)[0]):
+                return self._root.files()
+            folders = self._day_folders()
+            # The newest is listed even if it is old: an empty listing would be an error.
+            since = min(since, max(folders.values(), default=since))
+            wanted = (folder for folder, day in folders.items() if day >= since)
+            found = {f"{f}/{n}": i for f in wanted for n, i in (self._root / f).files().items()}
+            return found or self._root.files()
         except OSError as error:
             raise InputError(f"{self._root} can't be listed as a folder of days: {error}") from None
+
+    def _day_folders(self) -> dict[str, date]:
+        """Goes down the pattern's levels as far as they tell the day."""
+        found, levels = {"": date.min}, self._config.pattern.split("/")
+        for depth in range(1, len(levels) + 1):
+            pattern, above, found = "/".join(levels[:depth]), found, {}
+            for parent in above:
+                for name in (self._root / parent if parent else self._root).names(folders=True):
+                    with suppress(ValueError):
+                        folder = f"{parent}/{name}".lstrip("/")
+                        found[folder] = datetime.strptime(folder, pattern).date()
+            if names_one_day(pattern):
+                break
+        return found
 
     def _match(self, path: str) -> tuple[str, datetime] | None:
         folder = "/".join(path.split("/")[: self._config.pattern.count("/") + 1])

@@ -1,4 +1,9 @@
-"""Decides from their scores on the same rows whether a candidate may replace the champion."""
+"""Decides from their scores on the same rows whether a candidate may replace the champion.
+
+A candidate is rejected for harm that is both beyond chance and beyond the margin. One that can't be
+told from the champion passes, since it has learnt newer rows. So that unseen harms don't add up, it
+is also held against a baseline: the last champion that was clearly better than those before it.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -16,7 +21,7 @@ from crossfuse.pipeline.metrics.intervals import (
     NumericLabels,
 )
 
-# With fewer rows of a class than this, the intervals are rough, and a slice is not judged.
+# With fewer groups or rows of a class than this, intervals are rough, and a slice is not judged.
 FEW_ROWS = 30
 # On millions of rows every wobble of the mean score is significant. Within this it is no harm.
 CALIBRATION_MARGIN = 0.05
@@ -39,6 +44,7 @@ class Findings:
     rows: int
     positives: int
     metrics: dict[str, Comparison]
+    groups: int | None = None
 
     @property
     def loss(self) -> tuple[str, Comparison]:
@@ -67,6 +73,13 @@ class Verdict:
     caution: str | None
     overall: Findings
     slices: dict[str, Findings]
+    beside_baseline: Comparison | None = None
+
+    @property
+    def is_clear_gain(self) -> bool:
+        """Whether the candidate is to be the baseline from now on."""
+        loss = self.beside_baseline or self.overall.loss[1]
+        return loss.difference is None or (loss.difference.high < 0 and not self.caution)
 
 
 def judge(
@@ -76,6 +89,7 @@ def judge(
     slices: Mapping[str, np.ndarray],
     config: GateConfig,
     other_labels: Mapping[str, Scored] | None = None,
+    baseline: np.ndarray | None = None,
 ) -> Verdict:
     """Takes each model's outputs, and the places of each slice's rows by its name.
 
@@ -83,11 +97,12 @@ def judge(
     """
     unjudged = Findings(len(rows.labels), rows.positives, {})
     caution = None
-    if rows.rarer_class < FEW_ROWS:
+    if rows.evidence < FEW_ROWS:
         kind = "positives" if 2 * unjudged.positives <= unjudged.rows else "negatives"
         kind = "differing labels" if isinstance(rows, NumericLabels) else kind
+        kind = kind if rows.groups is None else f"groups with {kind}"
         caution = (
-            f"Too few {kind} to judge: {rows.rarer_class} in {unjudged.rows:,} rows. "
+            f"Too few {kind} to judge: {rows.evidence} in {unjudged.rows:,} rows. "
             "Only a gross fault would show."
         )
     if not np.isfinite(candidate).all():
@@ -95,14 +110,14 @@ def judge(
     if not rows.rarer_class:
         return Verdict(False, "The gate's rows have only one label value.", caution, unjudged, {})
 
-    overall = _compare(rows, candidate, champion, CONFIDENCE)
+    overall = _compare(rows, candidate, champion, CONFIDENCE, config.margin)
     parts = {name: Scored(rows, candidate, champion).at(places) for name, places in slices.items()}
     parts |= {f"the label {label!r}": scored for label, scored in (other_labels or {}).items()}
-    judged = [name for name, part in parts.items() if part.rows.rarer_class >= FEW_ROWS]
+    judged = [name for name, part in parts.items() if part.rows.evidence >= FEW_ROWS]
     # Bonferroni's correction: among many slices, some would show harm by chance.
     confidence = 1 - (1 - CONFIDENCE) / max(len(judged), 1)
     by_slice = {
-        name: _compare(*part, confidence)
+        name: _compare(*part, confidence, config.margin)
         if name in judged
         else Findings(len(part.candidate), part.rows.positives, {})
         for name, part in parts.items()
@@ -110,33 +125,56 @@ def judge(
     objections = [*_floors(rows, candidate, overall, config)]
     if champion is not None:
         objections += _against_champion(overall, by_slice, config.require_gain, caution)
-    reason = objections[0] if objections else _approval(overall, caution)
-    return Verdict(not objections, reason, caution, overall, by_slice)
+    beside = None
+    if baseline is not None:
+        beside = _comparison(rows.METRICS[0], rows, candidate, baseline, CONFIDENCE, config.margin)
+        if beside and beside.is_harm:
+            objections.append(
+                f"Small harms have added up: the {overall.loss[0]} is worse than that of the "
+                f"baseline, an earlier champion: {_figures(beside)}. Try --full."
+            )
+    reason = objections[0] if objections else _approval(overall, caution, config.margin)
+    return Verdict(not objections, reason, caution, overall, by_slice, beside)
 
 
 def _compare(
-    rows: LabelledRows, candidate: np.ndarray, champion: np.ndarray | None, confidence: float
+    rows: LabelledRows,
+    candidate: np.ndarray,
+    champion: np.ndarray | None,
+    confidence: float,
+    margin: float,
 ) -> Findings:
-    metrics = {}
-    for name in rows.METRICS:
-        if name in GROUP_METRICS and rows.groups is None:
-            continue
-        measure = getattr(rows, name)
-        if (own := measure(candidate)) is None:
-            continue
-        metrics[name] = Comparison(own.interval(confidence))
-        if champion is not None:
-            other = measure(champion)
-            difference = (own - other).interval(confidence)
-            is_harm = _is_harm(name, own, other, confidence)
-            metrics[name] = Comparison(own.interval(confidence), other.value, difference, is_harm)
-    return Findings(len(rows.labels), rows.positives, metrics)
+    names = [name for name in rows.METRICS if rows.groups is not None or name not in GROUP_METRICS]
+    found = {n: _comparison(n, rows, candidate, champion, confidence, margin) for n in names}
+    groups = None if rows.groups is None else len(np.unique(rows.groups))
+    return Findings(len(rows.labels), rows.positives, {n: c for n, c in found.items() if c}, groups)
 
 
-def _is_harm(name: str, own: Estimate, other: Estimate, confidence: float) -> bool:
+def _comparison(
+    name: str,
+    rows: LabelledRows,
+    candidate: np.ndarray,
+    rival: np.ndarray | None,
+    confidence: float,
+    margin: float,
+) -> Comparison | None:
+    if (own := getattr(rows, name)(candidate)) is None:
+        return None
+    alone = own.interval(confidence).within(0, 1 if name in ("auc", *GROUP_METRICS) else np.inf)
+    if rival is None:
+        return Comparison(alone)
+    other = getattr(rows, name)(rival)
+    # The metrics beside the loss share one chance of a false alarm.
+    among = 1 if name == rows.METRICS[0] else len(rows.METRICS) - 1
+    is_harm = rows.evidence > 1 and _is_harm(name, own, other, 1 - (1 - confidence) / among, margin)
+    return Comparison(alone, other.value, (own - other).interval(confidence), is_harm)
+
+
+def _is_harm(name: str, own: Estimate, other: Estimate, confidence: float, margin: float) -> bool:
     difference = (own - other).interval(confidence)
     if name != "calibration":
-        return difference.low > 0 if name in LOWER_IS_BETTER else difference.high < 0
+        is_worse = difference.low > 0 if name in LOWER_IS_BETTER else difference.high < 0
+        return is_worse and abs(difference.value) > margin * other.value
     # It is further from 1 if the difference and the midpoint's error have one sign.
     alone, twice_midpoint = own.interval(confidence), (own + other).interval(confidence)
     too_high = alone.low > 1 + CALIBRATION_MARGIN and difference.low > 0 and twice_midpoint.low > 2
@@ -163,7 +201,7 @@ def _floors(
                 f"gate.max_calibration_error is {limit:g}."
             )
     constant = rows.constant_loss()
-    if (rows.loss(logits) - constant).interval().low > 0:
+    if rows.evidence > 1 and (rows.loss(logits) - constant).interval().low > 0:
         yield (
             f"The {title}, {loss.value:.4g}, is clearly worse than the {constant.value:.4g} of "
             "giving every row the same score."
@@ -175,8 +213,6 @@ def _against_champion(
 ) -> Iterator[str]:
     title, loss = overall.loss
     assert loss.difference is not None
-    if loss.difference.value > 0:
-        yield f"The {title} is worse than the champion's: {_figures(loss)}."
     for place, findings in {"": overall, **{f" for {n}": f for n, f in slices.items()}}.items():
         for name, comparison in findings.metrics.items():
             if comparison.is_harm:
@@ -186,15 +222,18 @@ def _against_champion(
         yield f"gate.require_gain is set, and the gain in {title} is not clear: {_figures(loss)}."
 
 
-def _approval(overall: Findings, caution: str | None) -> str:
+def _approval(overall: Findings, caution: str | None, margin: float) -> str:
     (title, loss), auc = overall.loss, overall.metrics["auc"].candidate
     if loss.difference is None:
         return (
             f"There was no champion, and no floor is broken: {title} "
             f"{loss.candidate.value:.4f}, AUC {auc.value:.4f}."
         )
-    standing = "better than" if loss.difference.high < 0 and not caution else "no worse than"
-    return f"The {title} is {standing} the champion's, {_figures(loss)}, and nothing shows harm."
+    assert loss.champion is not None
+    standing = "can't be told from"
+    if loss.difference.high <= margin * loss.champion and not caution:
+        standing = "is better than" if loss.difference.high < 0 else "is no worse than"
+    return f"The {title} {standing} the champion's, {_figures(loss)}, and nothing shows harm."
 
 
 def _figures(comparison: Comparison) -> str:

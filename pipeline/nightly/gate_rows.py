@@ -1,6 +1,7 @@
 """Scores the gate's rows with both models, and checks the candidate as serving would load it."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,12 +42,14 @@ class ScoredRows:
     slices: dict[str, np.ndarray]
     request: pa.RecordBatch
     other_labels: dict[str, Scored]
+    baseline: np.ndarray | None
 
 
 def score_rows(
-    split: Split, candidate: Predictor, champion: Predictor | None, config: GateConfig
+    split: Split, candidate: Predictor, rivals: Mapping[str, Predictor], config: GateConfig
 ) -> ScoredRows:
-    columns = [*candidate.encoders.roles, *(champion.encoders.roles if champion else ())]
+    """`rivals` may have a "champion" and a "baseline"."""
+    columns = [name for model in (candidate, *rivals.values()) for name in model.encoders.roles]
     columns += [*config.slices, *filter(None, [config.group])]
     found: dict[str, list[np.ndarray]] = defaultdict(list)
     sliced: dict[str, list[pa.Array]] = defaultdict(list)
@@ -59,8 +62,8 @@ def score_rows(
                 found["labels"].append(split.target.all_labels(raw))
                 found["weights"].append(split.target.weights(raw).astype(float))
                 found["candidate"].append(candidate.outputs(raw))
-                if champion is not None:
-                    found["champion"].append(champion.outputs(readable_by(champion, raw)))
+                for name, rival in rivals.items():
+                    found[name].append(rival.outputs(readable_by(rival, raw)))
                 if config.group:
                     found["groups"].append(row_keys(config.group, raw[config.group]))
                 for column in config.slices:
@@ -74,12 +77,30 @@ def score_rows(
                 target.is_regression, whole["labels"][:, place], whole["weights"], groups
             ),
             whole["candidate"][:, place],
-            whole["champion"][:, place] if champion else None,
+            whole["champion"][:, place] if rivals else None,
         ).at(~np.isnan(whole["labels"][:, place]))
         for place, target in enumerate(split.target.each)
     )
     by_label = {t.label: scored for t, scored in zip(split.target.others, others, strict=True)}
-    return ScoredRows(*first, slices, request, by_label)
+    baseline = whole["baseline"][:, 0] if "baseline" in rivals else None
+    return ScoredRows(*first, slices, request, by_label, baseline)
+
+
+def evidence_in(split: Split, group: str | None, enough: int) -> int:
+    """About the gate's `evidence` in these rows. It stops reading once there is `enough`."""
+    is_numeric = split.target.is_regression
+    if group is None:
+        return split.rows // 2 if is_numeric else min(split.positives, split.rows - split.positives)
+    found, ungrouped, rarer = np.empty(0, np.uint64), 0, 2 * split.positives <= split.rows
+    for part in split.parts:
+        with part.file.named_in_errors():
+            for raw in split.read(part, [group]):
+                keys = row_keys(group, raw[group])
+                keys = keys if is_numeric else keys[split.target.labels(raw) == rarer]
+                found, ungrouped = np.union1d(found, keys[keys != 0]), ungrouped + (keys == 0).sum()
+                if len(found) + ungrouped >= enough:
+                    return enough
+    return int(len(found) + ungrouped)
 
 
 def read_gate_columns(dataset: Dataset, config: GateConfig) -> None:

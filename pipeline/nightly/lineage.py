@@ -1,9 +1,9 @@
 """What a model has learnt from, which each version keeps beside it in its run."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime
 from functools import cached_property
 
@@ -14,9 +14,9 @@ from crossfuse.pipeline.nightly.days import Calendar
 from crossfuse.pipeline.serve.predictor import Predictor
 from crossfuse.pipeline.storage.checksummed import DamagedError, parse_checksummed, with_checksum
 from crossfuse.pipeline.tracking import artifacts
-from crossfuse.pipeline.tracking.aliases import CHAMPION, Registry
+from crossfuse.pipeline.tracking.aliases import BASELINE_TAG, CHAMPION, Registry
 from crossfuse.pipeline.tracking.registry import open_model
-from crossfuse.pipeline.tracking.run import FOLDERS_FILE
+from crossfuse.pipeline.tracking.run import COUNTS_FILE, FOLDERS_FILE
 from crossfuse.pipeline.tracking.store import Client, Run, RunInfo
 
 LINEAGE_FILE = "lineage.json"
@@ -27,7 +27,9 @@ class Lineage:
     """What a model and its parents have learnt, back to the last full retrain.
 
     `days` has each day's fingerprint, or None for a model that was trained by hand. `cut` marks
-    the rows of the newest day that are still to be learnt. `recipe` is a hash of the settings.
+    the rows of the newest day that are still to be learnt, and `held` those of earlier days.
+    `recipe` is a hash of the settings. `elsewhere` has the rows and positives of the days that it
+    learnt by hand, from other folders.
     """
 
     days: dict[date, str | None] = field(default_factory=dict)
@@ -37,6 +39,15 @@ class Lineage:
     folder: str | None = None
     table_steps: int = 0
     auc: Interval | None = None
+    held: list[DaySplit] = field(default_factory=list)
+    elsewhere: dict[date, tuple[int, int]] = field(default_factory=dict)
+
+    @property
+    def cuts(self) -> dict[date, DaySplit]:
+        return {cut.day: cut for cut in (self.cut, *self.held) if cut}
+
+    def without(self, days: Container[date]) -> "Lineage":
+        return replace(self, days={day: own for day, own in self.days.items() if day not in days})
 
     @property
     def newest(self) -> date:
@@ -45,14 +56,23 @@ class Lineage:
 
 @dataclass(frozen=True)
 class Champion:
+    """`baseline` is the version of the last champion with a clear gain, which may be this one."""
+
     version: str
+    baseline: str
     lineage: Lineage
     batch_size: int
-    load: Callable[[], Predictor]
+    load: Callable[[str], Predictor]
+
+    @cached_property
+    def rivals(self) -> dict[str, Predictor]:
+        """The models that a candidate is held against."""
+        earlier = {} if self.baseline == self.version else {"baseline": self.load(self.baseline)}
+        return {"champion": self.predictor} | earlier
 
     @cached_property
     def predictor(self) -> Predictor:
-        return self.load()
+        return self.load(self.version)
 
 
 @contextmanager
@@ -62,13 +82,19 @@ def open_champion(registry: Registry, calendar: Calendar) -> Iterator[Champion |
         yield None
         return
     lineage, batch_size = Lineage(), 0
-    if run_id := registry.version(version).run_id:
+    if run_id := (registered := registry.version(version)).run_id:
         run = registry.client.get_run(run_id)
         lineage = read_lineage(registry.client, run, calendar)
         batch_size = int(run.data.params.get("train.batch_size", 0))
+    baseline = registered.tags.get(BASELINE_TAG, version)
+    if baseline != version and baseline not in (str(v.version) for v in registry.versions()):
+        baseline = version
     with ExitStack() as stack:
-        uri = registry.uri(version)
-        yield Champion(version, lineage, batch_size, lambda: stack.enter_context(open_model(uri)))
+
+        def load(number: str) -> Predictor:
+            return stack.enter_context(open_model(registry.uri(number)))
+
+        yield Champion(version, baseline, lineage, batch_size, load)
 
 
 def write_lineage(client: Client, run: RunInfo, lineage: Lineage) -> None:
@@ -84,7 +110,12 @@ def read_lineage(client: Client, run: Run, calendar: Calendar) -> Lineage:
     folders = json.loads(artifacts.get(client, run.info, FOLDERS_FILE) or "[]")
     # A day that had not ended can't have been learnt whole.
     today = calendar.today(datetime.fromtimestamp(run.info.start_time / 1000, UTC))
-    days = sorted(day for day in map(calendar.date_of, folders) if day and day < today)
+    dates = {folder: day for folder in folders if (day := calendar.date_of(folder)) and day < today}
+    days, elsewhere = sorted(dates.values()), dict[date, tuple[int, int]]()
+    counts = json.loads(artifacts.get(client, run.info, COUNTS_FILE) or "{}")
+    for folder in (f for f in dates if f in counts and not calendar.holds(f)):
+        rows, positives = elsewhere.get(dates[folder], (0, 0))
+        elsewhere[dates[folder]] = rows + counts[folder][0], positives + counts[folder][1]
     auc = run.data.metrics.get("valid_auc")
     last, interval = days[-1] if days else None, Interval(auc, auc, auc) if auc else None
-    return Lineage(dict.fromkeys(days), last_full=last, auc=interval)
+    return Lineage(dict.fromkeys(days), last_full=last, auc=interval, elsewhere=elsewhere)

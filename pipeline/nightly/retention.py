@@ -1,10 +1,10 @@
-"""Removes old versions and checkpoints, but none that an alias or a warm start needs."""
+"""Removes old versions and checkpoints, but none that an alias, a warm start or the gate needs."""
 
 import logging
 
 from crossfuse.pipeline.storage.locations import Folder
 from crossfuse.pipeline.tracking import artifacts
-from crossfuse.pipeline.tracking.aliases import Registry
+from crossfuse.pipeline.tracking.aliases import BASELINE_TAG, Registry
 from crossfuse.pipeline.tracking.registry import ARTIFACT
 from crossfuse.pipeline.tracking.store import FOLDER_TAG, is_forbidden
 
@@ -20,6 +20,7 @@ def prune(registry: Registry, runs: Folder, keep_versions: int) -> None:
     folders = {client.get_run(str(v.run_id)).data.tags.get(FOLDER_TAG, "") for v in needed}
     for name in set(runs.names()) - {Folder(folder).name for folder in folders}:
         (runs / name).remove()
+    aliased |= {v.tags.get(BASELINE_TAG, "") for v in versions if str(v.version) in aliased}
     try:
         for version in (v for v in versions[keep_versions:] if str(v.version) not in aliased):
             run = client.get_run(str(version.run_id)).info

@@ -2,24 +2,26 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date
 from functools import partial
 
 import numpy as np
 
+from crossfuse.pipeline.data.features.ids import row_keys
 from crossfuse.pipeline.data.features.kinds import FeatureConfig
 from crossfuse.pipeline.data.features.roles import check_columns
-from crossfuse.pipeline.data.features.row_hashes import contents_fingerprint
+from crossfuse.pipeline.data.features.row_hashes import contents_fingerprint, value_hashes
 from crossfuse.pipeline.data.features.target import Target
 from crossfuse.pipeline.data.features.watched_values import watched_values
 from crossfuse.pipeline.data.loader.split import count_split
 from crossfuse.pipeline.data.sources.dataset import Dataset
 from crossfuse.pipeline.data.sources.parquet_file import DataFile, RowGroup
-from crossfuse.pipeline.data.sources.sample import SampledGroup, sampled_groups
+from crossfuse.pipeline.data.sources.sample import SampledGroup, sample_rows, sampled_groups
 from crossfuse.pipeline.data.sources.scans import scan, scan_tasks
+from crossfuse.pipeline.metrics.intervals import design_effect, numbered_groups
 
-SAMPLE_ROWS = 100_000
+SAMPLE_ROWS, EFFECT_ROWS = 100_000, 30_000
 _NUMBER = FeatureConfig.model_validate("number")
 
 
@@ -49,7 +51,10 @@ class Values:
 
 @dataclass(frozen=True)
 class Summary:
-    """A day's counts and samples. `features` leaves out columns that come from folder names."""
+    """A day's counts and samples. `features` leaves out columns that come from folder names.
+
+    `effects` has each column's design effect, if the rows have groups.
+    """
 
     date: date
     label: str
@@ -60,10 +65,15 @@ class Summary:
     features: dict[str, Values]
     files: tuple[DataFile, ...]
     other_positives: dict[str, int]
+    effects: dict[str, float] = field(default_factory=dict)
 
 
 def summarise(
-    day: date, dataset: Dataset, target: Target, features: Mapping[str, FeatureConfig]
+    day: date,
+    dataset: Dataset,
+    target: Target,
+    features: Mapping[str, FeatureConfig],
+    group: str | None = None,
 ) -> Summary:
     """Raises InputError for whatever would stop a training run, as far as a sample shows."""
     watched = {column: f for column, f in features.items() if column in dataset.columns}
@@ -85,7 +95,23 @@ def summarise(
     counts, columns = (split.rows, split.positives), frozenset(dataset.columns)
     classes = [other for other in target.others if not other.is_regression]
     others = {other.label: count_split(dataset, other).positives for other in classes}
-    return Summary(day, target.label, fingerprint, *counts, columns, values, dataset.files, others)
+    effects = {}
+    if group is not None and group in dataset.columns:
+        effects = _design_effects(dataset, group, [target.label, *others, *stored])
+    return Summary(
+        day, target.label, fingerprint, *counts, columns, values, dataset.files, others, effects
+    )
+
+
+def _design_effects(dataset: Dataset, group: str, columns: list[str]) -> dict[str, float]:
+    found, weights = [], []
+    for file, raw in sample_rows(dataset, [group, *columns], EFFECT_ROWS):
+        with file.named_in_errors():
+            groups = numbered_groups(row_keys(group, raw[group]))
+            hashes = (value_hashes(column, raw[column]) for column in columns)
+            found.append([design_effect(groups, own) for own in hashes])
+        weights.append(len(raw))
+    return dict(zip(columns, np.average(found, 0, weights).tolist(), strict=True))
 
 
 def _sampled(

@@ -13,7 +13,7 @@ from crossfuse.pipeline.nightly.gate_rows import ScoredRows
 from crossfuse.pipeline.nightly.report import Report
 from crossfuse.pipeline.nightly.webhook import notify
 from crossfuse.pipeline.tracking import artifacts
-from crossfuse.pipeline.tracking.aliases import CHAMPION, Registry
+from crossfuse.pipeline.tracking.aliases import BASELINE_TAG, CHAMPION, Registry
 from crossfuse.pipeline.tracking.nights import Night, Nights
 
 REPORT_FILE = "report.html"
@@ -57,7 +57,10 @@ class VerdictLog:
             self._registry.uri(version),
             metrics=_metrics(verdict),
         )
-        self._registry.tag(version, {"verdict": night.status, "reason": night.reason})
+        tags = {"verdict": night.status, "reason": night.reason}
+        if verdict.passed and candidate.champion and not verdict.is_clear_gain:
+            tags[BASELINE_TAG] = candidate.champion.baseline
+        self._registry.tag(version, tags)
         report = replace(self._report(candidate, night), verdict=verdict, scored=scored)
         return self._record(candidate.key, report)
 
@@ -87,6 +90,7 @@ class VerdictLog:
 def _metrics(verdict: Verdict) -> dict[str, float]:
     overall = verdict.overall
     metrics: dict[str, float] = {"rows": overall.rows, "positives": overall.positives}
+    metrics |= {} if overall.groups is None else {"groups": overall.groups}
     for name, comparison in overall.metrics.items():
         metrics[name] = comparison.candidate.value
         if comparison.champion is not None:

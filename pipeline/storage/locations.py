@@ -144,12 +144,12 @@ class Folder:
             else:
                 _write_durably(Path(path, name), contents)
 
-    def names(self) -> list[str]:
+    def names(self, folders: bool = False) -> list[str]:
         with self._open() as (store, path):
             if not lists_subfolders(store):
                 return sorted({name.partition("/")[0] for name in self.files()})
             found = store.get_file_info(fs.FileSelector(path, allow_not_found=True))
-        return sorted(info.base_name for info in found)
+        return sorted(info.base_name for info in found if not (folders and info.is_file))
 
     def files(self) -> dict[str, fs.FileInfo]:
         """Every file at any depth, by its path relative to this folder."""

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 
 CHAMPION, PREVIOUS = "champion", "previous"
-CHOICE_TAG = "crossfuse.by_hand"
+CHOICE_TAG, BASELINE_TAG = "crossfuse.by_hand", "baseline"
 MAX_TAG_LENGTH = 2000
 
 
@@ -106,7 +106,9 @@ class Registry:
     def promote_by_hand(self, version: str, through: str) -> None:
         champion = self.aliases().get(CHAMPION)
         self._record(version, through)
-        self.tag(version, {"verdict": "promoted", "reason": "Promoted by hand."})
+        # Beside an earlier baseline, every candidate from this version might be rejected.
+        tags = {"verdict": "promoted", "reason": "Promoted by hand.", BASELINE_TAG: version}
+        self.tag(version, tags)
         if champion != version:
             self._set_champion(version, champion)
 

@@ -27,7 +27,7 @@ from crossfuse.pipeline.train.run_record import StoredRun
 # PostgreSQL and MySQL refuse a longer name, which MLflow itself lets through.
 MAX_TITLE_LENGTH = 250
 MAX_BATCH_METRICS = 1000
-FOLDERS_FILE = "train_folders.json"
+FOLDERS_FILE, COUNTS_FILE = "train_folders.json", "folder_counts.json"
 VERSION_TAG = "crossfuse.version"
 _TOTALS = (
     "epochs",
@@ -203,6 +203,8 @@ class TrackedRun:
             {store.FOLDER_TAG: str(self._folder)} | {f"version.{p}": v for p, v in versions.items()}
         )
         self._put_folders()
+        if counts := self._record.folder_counts:
+            self._put(COUNTS_FILE, json.dumps(counts).encode())
 
     def _put_folders(self) -> None:
         self._put(FOLDERS_FILE, json.dumps(self._record.train_folders, indent=1).encode())

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -87,6 +88,16 @@ class CheckedData:
             name: [(f.identity, f.group_rows) for f in d.files] for name, d in self.datasets.items()
         }
         return {name: digest([sizes[name], own[-8:]]) for name, own in self.fingerprints.items()}
+
+    @property
+    def folder_counts(self) -> dict[str, tuple[int, int]]:
+        """The rows and positives in each folder of `data.train`. A copy of it has the same."""
+        rows, positives = Counter[str](), Counter[str]()
+        for file in self.datasets["train"].files:
+            rows[file.path.rpartition("/")[0]] += sum(file.group_rows)
+        for part in (part for split in self.splits.values() for part in split.parts):
+            positives[part.file.path.rpartition("/")[0]] += part.positives
+        return {folder: (rows[folder], positives[folder]) for folder in rows}
 
     @property
     def rows(self) -> dict[str, int]:

@@ -81,6 +81,7 @@ class Record:
     # Once a bad value has stopped the run: each data set's row groups, and what a repair must keep.
     row_groups: dict[str, dict[str, list[int]]] = field(default_factory=dict)
     awaited_layouts: dict[str, str] = field(default_factory=dict)
+    folder_counts: dict[str, tuple[int, int]] = field(default_factory=dict)
 
     @property
     def scaled_config(self) -> dict[str, Any]:
@@ -119,6 +120,7 @@ class StoredRun:
             sorted({part.file.path.rpartition("/")[0] for part in trained}),
             to_scale=unset_keys(config),
             pins=dict(data.pins),
+            folder_counts={} if night else data.folder_counts,
         )
         run = cls(RunFolder(root, owner), record)
         try:

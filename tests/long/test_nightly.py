@@ -118,6 +118,47 @@ def test_every_row_is_learnt_once_through_late_missed_and_rejected_nights(team):
     assert verdicts == ["promoted"] * 3 + ["rejected", "promoted"]
 
 
+@pytest.mark.parametrize("time", ["time", "null"])
+def test_the_gate_takes_rows_of_several_days_and_each_is_learnt_once_afterwards(team, time):
+    options = [f"data.time={time}", "gate.min_groups=9999", "gate.max_days=3"]
+    for number in range(2, 7):
+        team.write(number)
+    # The first model has several epochs, so it keeps rows to validate too.
+    assert team.night(2, *options, "train.epochs=2").status == "promoted"
+    nights = team.night(5, *options).nights
+    assert [night.status for night in nights] == ["promoted"] * 3
+    assert nights[-1].metrics["rows"] == pytest.approx(0.6 * ROWS, rel=0.05)
+    assert "3 days from 2026-01-03 to 2026-01-05" in page(nights[-1])
+    last = team.night(6, f"data.time={time}", "gate.max_days=1").nights[0]
+    team.trained[0] = {*team.trained[0]}
+    rows = [round((weight - 1) * 2**20) for run in team.trained for weight in run]
+    assert len(rows) == len(set(rows)) == 6 * ROWS - last.metrics["rows"]
+    assert set(range(ROWS, 6 * ROWS)) <= set(rows)
+
+
+def test_a_baseline_stays_until_a_candidate_is_clearly_better(team):
+    team.promotes(1)
+    idle = ["train.learning_rate=1e-12", "train.table_learning_rate=1e-12", "train.averaging=0"]
+    idle += ["nightly.keep_versions=1", "gate.margin=0.5", "gate.max_rows=40", "gate.max_days=1"]
+    for number in (2, 3, 4):
+        team.write(number)
+    assert [night.status for night in team.night(4, *idle).nights] == ["promoted"] * 3
+    versions = {str(v.version): v.tags.get("baseline") for v in Registry(team.name).versions()}
+    assert versions == {"4": "1", "3": "1", "1": None}
+    team.write(5, with_column(rows := team.clicks(5), "click", more_clicks(rows)))
+    assert "Beside the baseline, version 1" in page(team.night(5))
+    assert "baseline" not in Registry(team.name).versions()[0].tags
+
+
+def test_a_day_off_needs_no_data_and_is_learnt_if_it_has_some(team):
+    team.promotes(1)
+    days_off = f"nightly.days_off=[Saturday, {day(2)}]"
+    statuses = [team.night(number, days_off).status for number in (2, 3, 4)]
+    assert statuses == ["up_to_date", "up_to_date", "waiting"]
+    team.write(3)
+    assert team.night(3, days_off).status == "promoted"
+
+
 def test_a_bad_day_blocks_nothing_and_can_be_skipped_accepted_or_fixed(team, caplog):
     team.promotes(1)
     for number in (2, 3):
@@ -233,6 +274,18 @@ def test_a_day_that_only_validated_a_model_trained_by_hand_is_still_to_learn(tea
     crossfuse.promote(crossfuse.train(team.config, by_date).model_uri)
     team.night(2)
     assert Registry(team.name).versions()[0].tags["days"] == "2026-01-02"
+
+
+def test_a_day_that_was_learnt_from_another_folder_counts_if_it_is_the_same(team, monkeypatch):
+    monkeypatch.setattr(session, "check_local_machine", lambda config: None)
+    copy = team.root.parent / "env=dev" / "copy"
+    write_day(copy, day(1), team.clicks(1).sort_by("price"))
+    write_day(copy, day(2), with_column(rows := team.clicks(2), "click", more_clicks(rows)))
+    crossfuse.promote(crossfuse.train(team.config, [*SMALL, f"data.train={copy}"]).model_uri)
+    team.write(2), team.write(3)
+    team.night(3)
+    days = [version.tags.get("days") for version in Registry(team.name).versions()]
+    assert days == ["2026-01-03", "2026-01-02", None]
 
 
 def test_days_that_are_always_late_give_a_champion(team):

@@ -20,7 +20,7 @@ def row_hashes(raw: pa.RecordBatch, columns: Sequence[str]) -> Keys:
     """A null adds nothing, so a new column leaves the older rows' hashes as they were."""
     hashes = np.zeros(len(raw), np.uint64)
     for column in columns:
-        own, (salt,) = _value_hashes(column, raw[column]), row_keys(column, pa.array([column]))
+        own, (salt,) = value_hashes(column, raw[column]), row_keys(column, pa.array([column]))
         hashes += np.where(own == 0, 0, mix(own + salt))
     return mix(hashes)
 
@@ -36,13 +36,13 @@ def _summed(columns: list[str], rows: RowGroup) -> int:
     return sum(int(row_hashes(raw, columns).sum()) for raw in rows.chunks(columns))
 
 
-def _value_hashes(column: str, values: pa.Array) -> Keys:
+def value_hashes(column: str, values: pa.Array) -> Keys:
     stored = family(values.type)
     if stored.startswith("list"):
         items, lengths = list_items(values)
         rows, sums = np.repeat(np.arange(len(values)), lengths), np.zeros(len(values), np.uint64)
         places = (np.arange(len(items)) - (lengths.cumsum() - lengths)[rows]).astype(np.uint64)
-        np.add.at(sums, rows, mix(_value_hashes(column, items) + places * GOLDEN))
+        np.add.at(sums, rows, mix(value_hashes(column, items) + places * GOLDEN))
         return sums
     if stored in ("float", "timestamp"):
         numbers = (as_floats if stored == "float" else time_order)(column, values)

@@ -6,7 +6,7 @@ Knowing each row group's exact count lets every worker work out the same steps o
 import hashlib
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, partial
 
 import numpy as np
@@ -33,6 +33,7 @@ class Part:
     group: int
     rows: int
     label: bool | None = None
+    positives: int = field(default=0, compare=False)
 
     @property
     def stored(self) -> StoredFile:
@@ -186,9 +187,9 @@ def _with_counts(split: Split, groups: list[Part], counts: np.ndarray) -> Split:
     for part, (rows, positives, runs) in zip(groups, tallies, strict=True):
         if positives and positives >= SORTED_RUN_ROWS * runs:
             in_order.append(replace(part, rows=rows - positives, label=False))
-            sorted_positives.append(replace(part, rows=positives, label=True))
+            sorted_positives.append(replace(part, rows=positives, label=True, positives=positives))
         else:
-            in_order.append(replace(part, rows=rows))
+            in_order.append(replace(part, rows=rows, positives=positives))
     strata = (tuple(part for part in parts if part.rows) for parts in (in_order, sorted_positives))
     _, positives, _, *moments, _ = counts.sum(axis=0).tolist()
     weights, *sums = np.reshape(moments, (3, -1))

@@ -122,6 +122,44 @@ def test_a_fault_stops_the_day_and_names_its_column(tmp_path, week, fault):
     assert (repr(column) if column else "500 rows, against 5,000") in stop.text
 
 
+def visits(root, number, change=lambda table: table):
+    """Thirty visits of a hundred rows. A visit has one user, device and taste for clicking."""
+    day, random = FIRST + timedelta(number), np.random.default_rng(number)
+    visit, rows = np.arange(30).repeat(100), drifting_clicks(FIRST, day, 3000)
+    for column in ("user_id", "device", "position"):
+        rows = changing(column, lambda values: values.take(visit))(rows)
+    clicks = (random.random(3000) < random.beta(1, 6, 30)[visit]).astype(int)
+    rows = changing("click", lambda _: [clicks])(rows).append_column("visit", [visit + 1])
+    return day, open_dataset(write_day(root, day, change(rows))), Target("click", "1", "0")
+
+
+def test_rows_that_come_in_groups_count_as_their_groups(tmp_path):
+    days = [visits(tmp_path, number) for number in range(12)]
+
+    def alarms(group):
+        found = [summarise(*day, FEATURES, group) for day in days]
+        return [f.text for n in range(1, 12) for f in findings(found[n], found[:n][-7:])]
+
+    assert alarms(None) and alarms("visit") == []
+    week = [summarise(*day, FEATURES, "visit") for day in days[-7:]]
+    for fault in ("flipped labels", "no clicks", "a null column", "cents", "respelt ids"):
+        change, *cause = FAULTS[fault]
+        first, *_ = findings(summarise(*visits(tmp_path, 12, change), FEATURES, "visit"), week)
+        assert [first.check, first.column, first.level] == [*cause, "stop"]
+
+
+def test_a_change_that_is_usual_for_its_column_is_not_reported(tmp_path, week):
+    day = summary(tmp_path, 7, 9000)
+
+    def levels(usual, days):
+        history = [{"rows ": usual}] * days
+        return [f.level for f in check_day(day, week, [], ChecksConfig(), history).findings]
+
+    assert levels(0.1, 10) == levels(0.4, 2) == ["warning"]
+    assert levels(0.4, 10) == []
+    assert check_day(day, week, [], ChecksConfig()).changes["rows "] == pytest.approx(np.log(1.8))
+
+
 def test_a_new_column_and_a_busy_day_only_warn(tmp_path, week):
     day = summary(tmp_path, 7, 20_000, 0, lambda table: table.append_column("new", table["site"]))
     assert [(f.check, f.level) for f in findings(day, week)] == [

@@ -7,6 +7,7 @@ import pytest
 from crossfuse import InputError
 from crossfuse.pipeline.config.file import parse_config
 from crossfuse.pipeline.nightly.days import Calendar
+from crossfuse.pipeline.storage.locations import Folder
 
 LATER = datetime(2027, 1, 1, tzinfo=UTC)
 DAY = date(2026, 3, 29)
@@ -62,6 +63,24 @@ def test_a_stamp_follows_the_data_files_alone(tmp_path):
     assert days.days(LATER)[DAY].stamp == before.stamp
     (tmp_path / "date=2026-03-29/part").write_text("more")
     assert days.days(LATER)[DAY].stamp != before.stamp
+
+
+@pytest.mark.parametrize("pattern", ["date=%Y-%m-%d", "%Y/%m/%d", "%Y-%m-%d/%H"])
+def test_only_the_folders_from_a_day_on_are_listed(tmp_path, monkeypatch, pattern):
+    dates = [date(2025, 12, 31), date(2026, 3, 28), DAY]
+    paths = [f"{day:{pattern}}/part" for day in dates]
+    days = calendar(tmp_path, *paths, "2027", "_tmp/part", pattern=pattern)
+    every, listed, files = days.days(LATER), [], Folder.files
+    monkeypatch.setattr(Folder, "files", lambda folder: listed.append(folder) or files(folder))
+    assert days.days(LATER, dates[1]) == {day: every[day] for day in dates[1:]}
+    assert len(listed) == 2
+    assert [*days.days(LATER, date(2026, 6, 1))] == [DAY]
+
+
+@pytest.mark.parametrize("days", ["saturdy", 5, ["2026-13-01"]])
+def test_days_off_are_weekdays_or_dates(tmp_path, days):
+    with pytest.raises(InputError, match="give weekdays and dates"):
+        calendar(tmp_path, days_off=days)
 
 
 def test_another_layout_is_named(tmp_path):

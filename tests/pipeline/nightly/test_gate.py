@@ -109,10 +109,41 @@ def test_a_first_model_must_be_finite_and_no_worse_than_a_constant():
     assert "diverged" in verdict(rows, good, None).reason
 
 
+def orders(seed, count, size=60):
+    """Rows in groups, and two equal models that each misjudge whole groups."""
+    random, groups = np.random.default_rng(seed), np.arange(count).repeat(size)
+    truth = -2 + random.normal(size=len(groups)) + random.normal(0, 0.7, count)[groups]
+    rows = LabelledRows(random.random(len(groups)) < sigmoid(truth), np.ones(len(groups)), groups)
+    return rows, *(truth + random.normal(0, 0.5, count)[groups] for _ in range(2))
+
+
+@pytest.mark.parametrize("count", [1, 3, 10, 100])
+def test_equal_models_are_seldom_told_apart_on_any_number_of_groups(count):
+    found = [verdict(*orders(seed, count)) for seed in range(TRIALS)]
+    assert np.mean([not each.passed for each in found]) <= 0.05
+    for metrics in (each.overall.metrics for each in found if each.passed):
+        assert metrics["auc"].candidate.high <= 1 and metrics["logloss"].candidate.low >= 0
+    assert {each.overall.groups for each in found if each.passed} == {count}
+
+
+def test_harm_within_the_margin_passes_until_it_adds_up():
+    rows, good, _ = world(0, 400_000)
+    noise = np.random.default_rng(1).normal(size=len(good))
+    first, second, third = (good + np.sqrt(0.011 * n) * noise for n in (0, 1, 2))
+    for candidate, champion in ((second, first), (third, second)):
+        found = verdict(rows, candidate, champion)
+        assert found.passed and found.overall.loss[1].difference.low > 0
+        assert not found.is_clear_gain
+        assert not verdict(rows, candidate, champion, margin=0).passed
+    found = judge(rows, third, second, {}, GateConfig(), baseline=first)
+    assert not found.passed and "Small harms have added up" in found.reason
+    assert judge(rows, first, second, {}, GateConfig(), baseline=third).is_clear_gain
+
+
 def test_too_few_positives_are_said_plainly():
     rows, good, poor = world(0, 150)
     assert verdict(rows, good, poor).caution.startswith(
         f"Too few positives to judge: {rows.labels.sum()} in 150 rows."
     )
-    assert "is no worse than" in verdict(rows, good, good + 5).reason
+    assert "can't be told from" in verdict(rows, good, good + 5).reason
     assert not verdict(LabelledRows(np.zeros(150, bool), np.ones(150)), good, poor).passed
