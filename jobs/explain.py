@@ -92,7 +92,7 @@ def explain(
         file, raw = dataset.row(row, list(predictor.encoders.roles))
         with file.named_in_errors():
             encoded = pa.concat_batches([sample, predictor.encoders.encode(raw)])
-        swaps = FieldSwaps(predictor, predictor.look_up(encoded), place)
+        swaps = FieldSwaps(predictor, predictor.look_up(encoded.columns), place)
         is_numeric = predictor.target.each[place].is_regression
         result = ExplainResult(
             str(model),

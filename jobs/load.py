@@ -1,14 +1,17 @@
 """`crossfuse.load`"""
 
 import weakref
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+import pandas as pd
 
 from crossfuse.pipeline.export.onnx_inputs import onnx_inputs
 from crossfuse.pipeline.serve.frames import columns_of, shaped_like
+from crossfuse.pipeline.serve.ranking import ranked
 from crossfuse.pipeline.tracking.registry import open_model
 
 Frame = TypeVar("Frame")
@@ -39,6 +42,20 @@ class Model:
         predictor = self._predictor
         outputs = predictor.outputs(columns_of(rows, predictor.encoders.roles))
         answers: Frame = shaped_like(rows, predictor.answers(outputs))
+        return answers
+
+    def rank(
+        self, context: Mapping[str, object], candidates: Frame, top_k: int | None = None
+    ) -> Frame:
+        """Like `predict`, with the columns that all the candidates share given once, as `context`.
+
+        With `top_k` it gives only the best, from the highest score down, each with its `index`
+        among the candidates.
+        """
+        found, rows = ranked(self._predictor, context, candidates, top_k), candidates
+        if top_k and isinstance(candidates, pd.DataFrame):
+            rows = candidates.iloc[found["index"]]
+        answers: Frame = shaped_like(rows, found)
         return answers
 
     def encode(self, rows: object) -> dict[str, np.ndarray]:

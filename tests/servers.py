@@ -44,8 +44,19 @@ def serving(command, health_url):
     server = start(command, stdout=subprocess.DEVNULL)
     try:
         wait_until(is_ready)
-        yield
+        yield server
     finally:
         with suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGTERM)
         server.wait(60)
+
+
+def mlflow_server(folder, port):
+    """It keeps its runs in the folder, and hands their artifacts out over HTTP."""
+    command = ["env", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false", "MLFLOW_DISABLE_TELEMETRY=true"]
+    command += ["MLFLOW_MODEL_CATALOG_URI=", "mlflow", "server", "--port", port, "--workers", "1"]
+    command += ["--backend-store-uri", f"sqlite:///{folder}/mlflow.db"]
+    command += ["--artifacts-destination", folder / "artifacts"]
+    return serving(
+        [*command, "--uvicorn-opts", "--log-level warning"], f"http://127.0.0.1:{port}/health"
+    )

@@ -13,7 +13,10 @@ import jsonschema
 import pytest
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
+from typer.main import get_command
 
+from crossfuse.jobs.cli.app import app
+from crossfuse.pipeline.server.supervisor import FINISHING_SECONDS
 from crossfuse.pipeline.tracking.nights import EXIT_STATUSES
 
 ROOT = Path(__file__).parents[1]
@@ -130,3 +133,18 @@ def test_the_image_copies_what_its_context_holds_and_does_not_run_as_root():
     assert {"gcc", "g++"} <= set(" ".join(lines).split())
     assert "HOME=/home/crossfuse" in " ".join(lines).split()
     assert [line for line in lines if line.startswith("USER")] == ["USER 1000"]
+
+
+def test_the_server_s_deployment_has_a_valid_pod_that_outlasts_its_drain():
+    deployment, service, scaler = yaml.safe_load_all((ROOT / "infra/serving.yaml").read_text())
+    pod, schema = deployment["spec"]["template"], kuberay_schema("RayCluster")
+    for key in ("spec", "headGroupSpec", "template"):
+        schema = schema["properties"][key]
+    jsonschema.Draft7Validator(schema).validate(pod)
+    assert service["spec"]["selector"] == pod["metadata"]["labels"]
+    assert scaler["spec"]["scaleTargetRef"]["name"] == deployment["metadata"]["name"]
+    (container,) = pod["spec"]["containers"]
+    _, name, *words = container["command"] + container["args"]
+    given = get_command(app).commands[name].make_context(name, words).params
+    assert given["port"] == container["ports"][0]["containerPort"]
+    assert given["drain_seconds"] + FINISHING_SECONDS < pod["spec"]["terminationGracePeriodSeconds"]

@@ -32,6 +32,7 @@ from crossfuse.jobs.cli.options import (
 )
 from crossfuse.pipeline.errors import InputError, RunError, full_traceback
 from crossfuse.pipeline.storage.credentials import redacted
+from crossfuse.pipeline.system import limits
 from crossfuse.pipeline.system.process import collect_garbage_rarely
 from crossfuse.pipeline.tracking.nights import EXIT_STATUSES
 
@@ -68,7 +69,7 @@ def demo(
     week: Annotated[bool, Option("--nightly", help="Replay a week of nightly runs.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Train, register and use both models on bundled data."""
+    """Train on bundled data, and rank a real customer's candidates."""
     if week:
         run(lambda: crossfuse.demo_nightly(), summaries.of_demo_nightly, as_json)
     else:
@@ -136,7 +137,7 @@ def nightly(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Learn the new day, and promote the result if it is no worse.
+    """Learn the new day, and promote the result unless it is shown to be worse.
 
     Exits with 0 for promoted and up_to_date, 3 for rejected, 4 for bad_data and 5 for waiting.
     """
@@ -266,6 +267,25 @@ def bench(
     suites = [word for word in words or () if "=" not in word]
     overrides = [word for word in words or () if "=" in word]
     run(lambda: crossfuse.bench(suites, overrides, **options), summaries.of_bench, as_json)
+
+
+@app.command()
+def serve(
+    context: Context,
+    model: Model,
+    host: Annotated[str, option("ADDRESS", "0.0.0.0 lets other hosts in.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    workers: Annotated[int | None, Option(help="Processes. Default: one a core, up to 4.")] = None,
+    max_bytes: Annotated[int, Option(help="In a request.")] = limits.REQUEST_BYTES,
+    max_rows: Annotated[int, Option(help="In a request.")] = limits.REQUEST_ROWS,
+    max_queue: Annotated[int, Option(help="Requests that a worker holds, before a 503.")] = 64,
+    drain_seconds: Annotated[int, Option(help="How long to keep answering after SIGTERM.")] = 0,
+) -> None:
+    """Score over HTTP, and follow an alias such as models:/ads@champion.
+
+    With CROSSFUSE_SERVE_TOKEN set, requests need it as their bearer token.
+    """
+    crossfuse.serve(**given(context))
 
 
 @app.command()

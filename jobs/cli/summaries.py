@@ -171,14 +171,16 @@ def of_demo(result: "DemoResult") -> str:
     for kind, run in result.runs.items():
         figures = [figure(run.metrics[name]) for name in metrics]
         models.append([kind, run.model_uri, *figures, f"{run.rows_per_second:,.0f}"])
-    shown = ["age", "education", "occupation", "hours-per-week"]
-    rows = pq.read_table(result.new_rows, columns=shown).slice(0, 3).to_pylist()
-    scores = pq.read_table(result.scores)["score"].to_pylist()
-    scored = [[*map(str, row.values()), figure(s)] for row, s in zip(rows, scores, strict=False)]
+    ranking = result.ranking
+    best = [[i.description, figure(i.score), "yes" if i.was_bought else "no"] for i in ranking.best]
     return (
         f"\n{table(models)}\n\n"
-        f"{result.best} did best on validation, and scored {len(scores):,} new rows:\n\n"
-        f"{table([[*shown, 'score'], *scored])}\n\n"
+        f"{result.best} did best on validation, and scored "
+        f"{pq.read_metadata(result.scores).num_rows:,} new rows.\n\n"
+        f"Customer {ranking.customer} ordered {ranking.bought} of their {ranking.candidates} past "
+        f"items again. {ranking.model_uri} ranks these first:\n\n"
+        f"{table([['item', 'score', 'ordered'], *best])}\n\n"
+        f"Serve that model:  {command('serve', ranking.model_uri)}\n"
         f"Compare the runs:  {command('ui')}\n"
         f"Use your own data: {command('init', 'DATA', '--label', 'COLUMN', '-o', 'config.yaml')}"
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 
+from crossfuse.jobs.demos.orders import Ranking, rank_an_order
 from crossfuse.jobs.init import init
 from crossfuse.jobs.predict import predict
 from crossfuse.jobs.train import train
@@ -32,10 +33,14 @@ class DemoResult:
     best: str
     new_rows: str
     scores: str
+    ranking: Ranking
 
 
 def demo() -> DemoResult:
-    """Trains DCN and DRIM on the Adult census data, registers both, and scores new rows."""
+    """Trains DCN and DRIM on the Adult census data, registers both, and scores new rows.
+
+    It then trains on a shop's orders, and ranks one customer's candidates.
+    """
     folder = home() / "demo"
     paths = _write_splits(folder)
     log.info("Data: Adult (Becker and Kohavi 1996, UCI, CC BY 4.0). Who earns over $50,000?")
@@ -48,9 +53,10 @@ def demo() -> DemoResult:
     overrides += [f"train.max_epochs={MAX_EPOCHS}"]
     with ray_session(WORKERS):
         runs = {kind: train(config, [*overrides, f"model.type={kind}"]) for kind in ("dcn", "drim")}
+        ranking = rank_an_order(folder)
     best = min(runs, key=lambda kind: runs[kind].metrics["valid_logloss"] or 0.0)
     scored = predict(runs[best].model_uri, paths["new"], folder / "scores.parquet")
-    return DemoResult(config, runs, best, str(paths["new"]), scored.output)
+    return DemoResult(config, runs, best, str(paths["new"]), scored.output, ranking)
 
 
 def _write_splits(folder: Path) -> dict[str, Path]:

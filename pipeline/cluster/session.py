@@ -6,8 +6,7 @@ import os
 import signal
 import site
 import tempfile
-import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -22,6 +21,7 @@ from crossfuse.pipeline.cluster.running_ray import has_cluster
 from crossfuse.pipeline.config.schema import Config
 from crossfuse.pipeline.errors import InputError, RunError
 from crossfuse.pipeline.storage.local_files import RAY_JOB_VARIABLE
+from crossfuse.pipeline.system.process import environment, keeping_handler
 from crossfuse.pipeline.system.versions import installed_versions
 from crossfuse.pipeline.tables.description import check_device_options
 
@@ -143,26 +143,3 @@ def _start_embedded(workers: int, home: Path) -> None:
     # Ray reports a start that timed out with a bare Exception.
     except Exception as error:
         raise RunError(f"Ray did not start on this machine: {str(error).strip()}") from error
-
-
-@contextmanager
-def environment(values: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            os.environ.pop(name, None)
-        os.environ.update(before)
-
-
-@contextmanager
-def keeping_handler(number: signal.Signals) -> Iterator[None]:
-    """Restores a signal's handler after the block, since Ray leaves its own in place."""
-    handler = signal.getsignal(number)
-    try:
-        yield
-    finally:
-        if handler is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(number, handler)

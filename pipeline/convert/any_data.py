@@ -37,10 +37,12 @@ def converted(
     model: ModelSpec,
     scratch: Path,
     keep: Sequence[str],
+    keeps_blank_rows: bool = False,
 ) -> Iterator[Dataset]:
     """Converts text files to Parquet, with the model's column types. Errors name the originals."""
     roles = model.encoders.roles
-    layout = Layout(True, wanted={*roles} - {*model.text_ids}, keys={*keep} - {*roles})
+    wanted, keys = {*roles} - {*model.text_ids}, {*keep} - {*roles}
+    layout = Layout(True, wanted=wanted, keys=keys, keeps_blank_rows=keeps_blank_rows)
     with tempfile.TemporaryDirectory(dir=scratch, prefix="crossfuse-") as folder:
         skipped = convert_files(paths, Path(folder), text_format, layout, roles).skipped
         if count := skipped["empty_or_header"]:

@@ -28,6 +28,7 @@ class Layout:
     wanted: Container[str] | None = None
     # Of those others, these become integers if that changes no character.
     keys: Container[str] = ()
+    keeps_blank_rows: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,9 @@ def convert_files(
     roles: Mapping[str, Role],
 ) -> Converted:
     with tempfile.TemporaryDirectory(dir=into, prefix=".") as folder:
-        spool = Spool(Path(folder), text_format, roles, layout.wanted, layout.keys)
+        spool = Spool(
+            Path(folder), text_format, roles, layout.wanted, layout.keys, layout.keeps_blank_rows
+        )
         sizes = [*map(_size, paths)]
         with meter("Reading", sum(sizes)) as reach:
             done = 0

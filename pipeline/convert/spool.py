@@ -46,8 +46,9 @@ class Spool:
         roles: Mapping[str, Role],
         wanted: Container[str] | None,
         keys: Container[str],
+        keeps_blank_rows: bool,
     ) -> None:
-        self._wanted, self._keys = wanted, keys
+        self._wanted, self._keys, self._keeps_blank_rows = wanted, keys, keeps_blank_rows
         self._folder, self._text_format, self._roles = folder, text_format, roles
         self._chunks = 0
         self._delimiters: set[str] = set()
@@ -140,7 +141,8 @@ class Spool:
                         "quotes are plain text in this file, add --no-quotes."
                     )
                 is_idle = holds_no_data(rows, dialect.names)
-                self.skipped["empty_or_header"] += (count := pc.sum(is_idle).as_py() or 0)
+                count = 0 if self._keeps_blank_rows else pc.sum(is_idle).as_py() or 0
+                self.skipped["empty_or_header"] += count
                 yield rows.filter(pc.invert(is_idle)) if count else rows
 
     def _keep(self, rows: pa.Table) -> None:

@@ -33,7 +33,9 @@ def write_onnx(predictor: Predictor, path: Path) -> None:
     is_inline = sum(table.bytes for table in predictor.tables) <= INLINE_BYTES
     # Scored before the tracing, which would otherwise fill the kernels' caches with its fakes.
     samples = [_made_up(predictor, 1, 1), _made_up(predictor, 33, 12)]
-    expected = [(onnx_inputs(own), predictor.answers(predictor.outputs_of(own))) for own in samples]
+    expected = [
+        (onnx_inputs(own), predictor.answers(predictor.outputs_of(own.columns))) for own in samples
+    ]
     example = {k: torch.from_numpy(v) for k, v in onnx_inputs(_made_up(predictor, 5, 7)).items()}
     rows = torch.export.Dim("rows")
     shapes = [

@@ -1,6 +1,7 @@
 """A caller's rows as the columns that a model reads: from pandas, Polars, Arrow or plain Python."""
 
 from collections.abc import Callable, Mapping, Sequence, Sized
+from itertools import chain
 from numbers import Real
 from typing import Any
 
@@ -25,7 +26,7 @@ _USUAL = {
 
 
 def columns_of(rows: Any, roles: Mapping[str, Role]) -> dict[str, pa.Array]:
-    names, cells = _opened(rows)
+    names, cells = opened(rows)
     found, given = {}, set(names)
     for column, role in roles.items():
         name = column if column in given else next((p for p in parents(column) if p in given), None)
@@ -58,7 +59,7 @@ def shaped_like(rows: Any, answers: dict[str, np.ndarray]) -> Any:
     return answers
 
 
-def _opened(rows: Any) -> tuple[list[str], Callable[[str], Any]]:
+def opened(rows: Any) -> tuple[list[str], Callable[[str], Any]]:
     """The column names of a caller's table, and a function that gets a column by name."""
     if isinstance(rows, pd.DataFrame):
         return rows.columns.tolist(), lambda name: _cells(rows[name])
@@ -68,9 +69,10 @@ def _opened(rows: Any) -> tuple[list[str], Callable[[str], Any]]:
         return rows.columns, lambda name: rows.get_column(name).to_arrow()
     if isinstance(rows, Mapping):
         return [*rows], rows.__getitem__
-    if isinstance(rows, list) and all(isinstance(row, Mapping) for row in rows):
-        names = {name: None for row in rows for name in row}
-        return [*names], lambda name: [row.get(name) for row in rows]
+    if isinstance(rows, list) and all(isinstance(row, dict | Mapping) for row in rows):
+        return [*dict.fromkeys(chain.from_iterable(rows))], lambda name: [
+            row.get(name) for row in rows
+        ]
     raise InputError(
         "Give the rows as a pandas or Polars DataFrame, an Arrow table, or a list of dicts, and "
         f"not as a {type(rows).__name__}."
@@ -125,7 +127,7 @@ def _as_arrow(column: str, values: Any) -> pa.Array:
             except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):
                 # JSON spells a large id as a string, beside small ones that are numbers.
                 values = pa.array([_as_text(column, value) for value in values])
-    except (pa.ArrowException, UnicodeError, RecursionError) as error:
+    except (pa.ArrowException, UnicodeError, RecursionError, OverflowError) as error:
         raise InputError(f"Column {column!r} must hold values of one kind ({error}).") from None
     if isinstance(values, pa.ChunkedArray):
         values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()

@@ -1,6 +1,6 @@
 """Scores raw rows with a stored model, on the CPU."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +15,8 @@ from crossfuse.models.catalog import own_package
 from crossfuse.models.frozen import freeze
 from crossfuse.models.network import Network
 from crossfuse.pipeline.data.features.derived import Columns, small_chunks
-from crossfuse.pipeline.data.features.encoded_rows import EncodedRows
 from crossfuse.pipeline.data.features.target import Target
-from crossfuse.pipeline.data.loader.batch import make_batch
+from crossfuse.pipeline.data.loader.batch import with_null_flags
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.metrics.mergeable import sigmoid
 from crossfuse.pipeline.serve.blocks import TOWERS_FILE, stored_width
@@ -63,14 +62,18 @@ class Predictor:
                     "with every tables-*.safetensors file."
                 )
 
-    def outputs(self, raw: Columns, unseen: UnseenIds | None = None) -> NDArray[np.float32]:
-        """[rows, labels]: logits, or numeric predictions. It adds to the counts of `unseen`."""
-        chunks: Iterable[Columns] = [raw]
-        if derived := self.encoders.derived:
-            rows = pa.record_batch({c: raw[c] for c in self.encoders.roles})
-            chunks = small_chunks(rows, derived)
+    def outputs(
+        self, raw: Columns, unseen: UnseenIds | None = None, context: Mapping[str, pa.Array] = {}
+    ) -> NDArray[np.float32]:
+        """[rows, labels]: logits, or numeric predictions. It adds to the counts of `unseen`.
+
+        The columns of `context` have one row, which every row shares.
+        """
+        own = pa.record_batch({c: raw[c] for c in self.encoders.roles if c not in context})
         outputs = [np.empty((0, len(self.target.each)), np.float32)]
-        for encoded in map(self.encoders.encode, chunks):
+        for chunk in filter(len, small_chunks(own, self.encoders.derived)):
+            columns = dict(zip(chunk.column_names, chunk.columns, strict=True))
+            encoded = self.encoders.encode_columns({**columns, **context})
             if unseen is not None:
                 unseen.count(encoded)
             outputs.append(self.outputs_of(encoded))
@@ -90,28 +93,38 @@ class Predictor:
                 columns[decision] = own >= self.network.threshold[place].item()
         return columns
 
-    def look_up(self, encoded: pa.RecordBatch) -> inputs.Inputs:
-        shape, widths = self.network.shape, self.spec.widths
-        batch = make_batch(EncodedRows.of(encoded), shape, len(encoded))
-        ids, edges = batch.ids.numpy(), [0, *batch.lengths.numpy().sum(1).cumsum().tolist()]
-        tables = [self.tables[table] for table in self.encoders.table_of_field]
-        found = [t.rows(ids[a:b]) for t, a, b in zip(tables, edges, edges[1:], strict=False)]
-        bags = found[: shape.bags]
-        for field, rows in enumerate(bags):
-            if len(rows) > len(encoded):
-                sums = inputs.summed_rows(torch.from_numpy(rows), batch.lengths[field])
-                bags[field] = sums.numpy()
+    def look_up(self, encoded: Sequence[pa.Array]) -> inputs.Inputs:
+        """A column of one row is looked up once, for all the rows."""
+        shape, count = self.network.shape, max(map(len, encoded))
+        lengths = np.ones((len(self.encoders.lookups), count), np.int32)
+        bags, tokens = list[np.ndarray](), list[np.ndarray]()
+        for field, table in enumerate(self.encoders.table_of_field):
+            ids = column = encoded[field]
+            if isinstance(column, pa.LargeListArray):
+                ids, lengths[field] = column.flatten(), np.diff(column.offsets.to_numpy())
+            rows = self.tables[table].rows(ids.to_numpy())
+            if field >= shape.bags:
+                rows = rows[:, : self.spec.widths[field]]
+            elif len(rows) > len(column):
+                own = torch.from_numpy(lengths[field, : len(column)])
+                rows = inputs.summed_rows(torch.from_numpy(rows), own).numpy()
+            rows = np.tile(rows, (count, 1)) if len(column) < count else rows
+            (bags if field < shape.bags else tokens).append(rows)
+        numbers = np.empty((len(encoded) - len(lengths), count), np.float32)
+        for place, column in enumerate(encoded[len(lengths) :]):
+            numbers[place] = column.to_numpy()
         pooled, padded = torch.from_numpy(np.concatenate(bags, 1)) if bags else None, None
-        if tokens := [found[field][:, : widths[field]] for field in range(shape.bags, len(found))]:
-            values, counts = torch.from_numpy(np.concatenate(tokens)), batch.lengths[shape.bags :]
+        sizes, flagged = torch.from_numpy(lengths), torch.from_numpy(with_null_flags(numbers.T))
+        if tokens:
+            values, counts = torch.from_numpy(np.concatenate(tokens)), sizes[shape.bags :]
             padded = inputs.padded_tokens(values, counts, int(counts.max()))
-        return self.build_inputs(pooled, batch.bag_sizes, batch.numbers, padded)
+        return self.build_inputs(pooled, sizes.T, flagged, padded)
 
     @torch.inference_mode()
-    def outputs_of(self, encoded: pa.RecordBatch) -> NDArray[np.float32]:
-        outputs = np.empty((len(encoded), len(self.target.each)), np.float32)
+    def outputs_of(self, encoded: Sequence[pa.Array]) -> NDArray[np.float32]:
+        outputs = np.empty((max(map(len, encoded)), len(self.target.each)), np.float32)
         for start in range(0, len(outputs), BATCH_ROWS):
-            rows = self.look_up(encoded.slice(start, BATCH_ROWS))
+            rows = self.look_up([c.slice(start, BATCH_ROWS) if len(c) > 1 else c for c in encoded])
             outputs[start : start + BATCH_ROWS] = self.network.predict(rows).numpy()
         return outputs
 

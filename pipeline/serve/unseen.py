@@ -1,6 +1,7 @@
 """Warns of a column whose ids are mostly new to the model, as when they are spelled differently."""
 
 import logging
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -19,8 +20,8 @@ class UnseenIds:
         self._encoders = encoders
         self.counts = np.zeros((len(encoders.lookups), 2), np.int64)
 
-    def count(self, encoded: pa.RecordBatch) -> None:
-        for counts, column in zip(self.counts, encoded.columns, strict=False):
+    def count(self, encoded: Sequence[pa.Array]) -> None:
+        for counts, column in zip(self.counts, encoded, strict=False):
             rows = (column.flatten() if pa.types.is_large_list(column.type) else column).to_numpy()
             counts += int(np.count_nonzero(rows == UNSEEN_ROW)), len(rows)
 

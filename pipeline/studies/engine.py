@@ -26,6 +26,7 @@ from crossfuse.pipeline.studies.study import Study, Trial
 from crossfuse.pipeline.studies.trainable import attempt
 from crossfuse.pipeline.studies.trial_run import TrialRun
 from crossfuse.pipeline.system.memory import host_memory
+from crossfuse.pipeline.system.process import environment, keeping_handler
 from crossfuse.pipeline.tables.description import check_device_options
 from crossfuse.pipeline.train.checkpoint.run_folder import RunFolder
 from crossfuse.pipeline.train.training_setup import local_paths
@@ -196,8 +197,8 @@ def _quietly() -> Iterator[None]:
     logger.setLevel(logging.CRITICAL)
     try:
         with (
-            session.environment(_QUIET_TUNE),
-            session.keeping_handler(signal.SIGUSR1),
+            environment(_QUIET_TUNE),
+            keeping_handler(signal.SIGUSR1),
             warnings.catch_warnings(),
             redirect_stdout(io.StringIO()),
         ):

@@ -3,7 +3,10 @@
 import ctypes
 import gc
 import os
-from contextlib import suppress
+import signal
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 import psutil
@@ -33,3 +36,26 @@ def stop_preempting() -> None:
     for thread in psutil.Process().threads():
         with suppress(OSError):
             os.sched_setscheduler(thread.id, os.SCHED_BATCH, os.sched_param(0))
+
+
+@contextmanager
+def environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+@contextmanager
+def keeping_handler(number: signal.Signals) -> Iterator[None]:
+    """Restores a signal's handler after the block, since Ray and uvicorn leave their own."""
+    handler = signal.getsignal(number)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(number, handler)

@@ -24,7 +24,7 @@ from crossfuse.pipeline.cluster.session import ray_session
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Other tests have these, which are slow or need a cluster, a crash, days or a package.
-ELSEWHERE = re.compile(r"submit|bench|demo|ui$|s3://|RUN|my_towers|nightly clicks|airflow")
+ELSEWHERE = re.compile(r"submit|bench|demo|ui$|s3://|RUN|my_towers|nightly clicks|airflow|kubectl")
 FEWER = {"compare": ["--seeds", "1"], "tune": ["--trials", "2"]}
 SHORT = "train: {max_epochs: 2}\n"
 
@@ -110,7 +110,7 @@ def run_command(words):
 
 @pytest.mark.parametrize(
     "page",
-    "README convert config commands scoring export nightly sharding studies tasks".split(),  # noqa: SIM905
+    "README convert config commands scoring export nightly sharding studies tasks serving".split(),  # noqa: SIM905
 )
 def test_the_page_s_commands_run(page, ray, own_home, tmp_path, monkeypatch):
     write_files(tmp_path, page)
@@ -125,12 +125,12 @@ def test_the_page_s_commands_run(page, ray, own_home, tmp_path, monkeypatch):
                 exec(line, {})
                 continue
             program, *words = shlex.split(line.replace("5001", port), comments=True)
-            if program == "crossfuse":
+            if "serve" in words:
+                servers.enter_context(serving([program, *words], f"http://127.0.0.1:{port}/ping"))
+            elif program == "crossfuse":
                 run_command(words)
             elif program == "export":
                 monkeypatch.setenv(*words[0].split("="))
-            elif program == "mlflow":
-                servers.enter_context(serving([program, *words], f"http://127.0.0.1:{port}/ping"))
             elif program == "curl":
                 (answer,) = json.loads(subprocess.check_output([program, *words]))["predictions"]
                 assert 0 < answer["score"] < 1

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from crossfuse.jobs.nightly import nightly
     from crossfuse.jobs.plan import plan
     from crossfuse.jobs.predict import predict
+    from crossfuse.jobs.serve import serve
     from crossfuse.jobs.submit import submit
     from crossfuse.jobs.train import train
     from crossfuse.jobs.tune import tune
@@ -43,8 +44,8 @@ _MODULES = {
 __all__ = [
     "InputError", "Model", "RunError", "bench", "compare", "convert", "demo", "demo_nightly",
     "doctor", "embeddings", "evaluate", "explain", "export", "follow_job", "init", "job_status",
-    "load", "nightly", "plan", "predict", "promote", "rollback", "status", "stop_job", "submit",
-    "train", "tune", "ui",
+    "load", "nightly", "plan", "predict", "promote", "rollback", "serve", "status", "stop_job",
+    "submit", "train", "tune", "ui",
 ]  # fmt: skip
 
 

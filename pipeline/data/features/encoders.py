@@ -264,20 +264,25 @@ class Encoders:
 
     def encode(self, raw: Columns) -> pa.RecordBatch:
         """Columns named by their place: the lookups, the scaled numbers, and the positions."""
+        arrays = self.encode_columns(raw)
+        return pa.RecordBatch.from_arrays(arrays, [*map(str, range(len(arrays)))])
+
+    def encode_columns(self, raw: Columns) -> list[pa.Array]:
+        """A raw column of one row may stand for all. What is made of such columns has one too."""
         columns = with_derived(respelled(raw, self.spellings), self.derived)
-        is_few = 0 < len(columns[self.all[0].column]) <= FEW_ROWS
-        together = self._encode_together(columns) if is_few else {}
+        count = min(len(columns[encoder.column]) for encoder in self.all)
+        together = self._encode_together(columns, count) if 0 < count <= FEW_ROWS else {}
         arrays = [
             together[e.column] if e.column in together else e.encode(columns[e.column])
             for e in self.all
         ]
-        arrays += [encoder.positions(columns[encoder.column]) for encoder in self.piecewise]
-        return pa.RecordBatch.from_arrays(arrays, [*map(str, range(len(arrays)))])
+        return arrays + [encoder.positions(columns[encoder.column]) for encoder in self.piecewise]
 
-    def _encode_together(self, columns: Columns) -> dict[str, pa.Array]:
-        """One call hashes the ids of all the columns, and one rounds their numbers."""
-        singles = [e for e in self.lookups if isinstance(e, IdEncoder) and e.kind == "id"]
-        binned, rows = [e for e in self.lookups if isinstance(e, BinsEncoder)], []
+    def _encode_together(self, columns: Columns, count: int) -> dict[str, pa.Array]:
+        """One call hashes the ids of all columns of `count` rows, and one rounds their numbers."""
+        lookups = [e for e in self.lookups if len(columns[e.column]) == count]
+        singles = [e for e in lookups if isinstance(e, IdEncoder) and e.kind == "id"]
+        binned, rows = [e for e in lookups if isinstance(e, BinsEncoder)], []
         if singles:
             ids = pa.concat_arrays([canonical_ids(e.column, columns[e.column]) for e in singles])
             keys = id_keys(ids).reshape(len(singles), -1)
@@ -289,8 +294,7 @@ class Encoders:
         if not rows:
             return {}
         every = pa.array(np.concatenate(rows, dtype=np.int32))
-        count = len(every) // len(done := [*singles, *binned])
-        return {e.column: every.slice(n * count, count) for n, e in enumerate(done)}
+        return {e.column: every.slice(n * count, count) for n, e in enumerate([*singles, *binned])}
 
 
 def _by_number(

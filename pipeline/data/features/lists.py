@@ -29,16 +29,25 @@ def latest_items(lists: pa.Array, most: int) -> pa.Array:
 
 
 def matches(column: str, lists: pa.Array, target: str, ids: pa.Array) -> dict[str, pa.Array]:
-    """How often each row's id is in its list, and how many items come after its last place."""
+    """How often each row's id is in its list, and how many items come after its last place.
+
+    Either column may have one row, which stands for all.
+    """
     items, lengths = list_items(lists)
-    wanted, ends = row_keys(target, ids), lengths.cumsum()
-    found = np.flatnonzero(row_keys(column, items) == np.repeat(wanted, lengths))
-    rows = ends.searchsorted(found, "right")
-    last = np.full(len(ends), -1)
-    np.maximum.at(last, rows, found)
+    keys, wanted, ends = row_keys(column, items), row_keys(target, ids), lengths.cumsum()
+    if len(lists) == 1:
+        order = keys.argsort(kind="stable")
+        first, stop = keys[order].searchsorted(wanted), keys[order].searchsorted(wanted, "right")
+        counts, last = stop - first, np.append(-1, order)[stop]
+    else:
+        wanted = np.broadcast_to(wanted, len(lists))
+        found = np.flatnonzero(keys == np.repeat(wanted, lengths))
+        rows = ends.searchsorted(found, "right")
+        counts, last = np.bincount(rows, minlength=len(ends)), np.full(len(ends), -1)
+        np.maximum.at(last, rows, found)
     return {
-        "matches": pa.array(np.bincount(rows, minlength=len(ends)), mask=wanted == 0),
-        "recency": pa.array(ends - 1 - last, mask=(last < 0) | (wanted == 0)),
+        "matches": pa.array(counts, mask=wanted == 0),
+        "recency": pa.array(ends - 1 - last, mask=(counts == 0) | (wanted == 0)),
     }
 
 

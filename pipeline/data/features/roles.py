@@ -60,7 +60,8 @@ def are_compatible(families: Collection[str], role: Role) -> bool:
 
 def fits(dtype: pa.DataType, role: Role) -> bool:
     stored = schema.family(dtype)
-    return stored.endswith("null") or any(stored in together for together in _ROLES[role][1])
+    is_empty = stored == "null" or (stored == "list of null" and role in ("ids", "vector"))
+    return is_empty or any(stored in together for together in _ROLES[role][1])
 
 
 def check_type(column: str, dtype: pa.DataType, role: Role) -> None:

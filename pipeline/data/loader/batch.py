@@ -63,7 +63,11 @@ def make_batch(
             lengths[place, : len(rows)] = np.diff(column.offsets.to_numpy())
         ids = np.concatenate(by_field)
     values, target = rows.floats[:floats].T, rows.floats[floats:]
-    is_null = np.isnan(values)
-    numbers = np.stack([np.where(is_null, 0, values), is_null], axis=2)
-    tensors = ids, lengths, numbers, target[:-1].T, target[-1:].reshape(-1)
+    tensors = ids, lengths, with_null_flags(values), target[:-1].T, target[-1:].reshape(-1)
     return replace(Batch(*map(torch.from_numpy, tensors)), groups=rows.groups.reshape(-1))  # type: ignore[arg-type]
+
+
+def with_null_flags(values: np.ndarray) -> np.ndarray:
+    """From [rows, numbers] with NaN for null, to `Batch.numbers`."""
+    is_null = np.isnan(values)
+    return np.stack([np.where(is_null, 0, values), is_null], axis=2)
