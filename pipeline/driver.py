@@ -122,6 +122,7 @@ def _allow_repair(stored: StoredRun, data: CheckedData, error: str) -> None:
 
 def _train_on_ray(data: CheckedData, stored: StoredRun, run: TrackedRun) -> None:
     from crossfuse.pipeline.cluster.capacity import scale_up, wanted_workers
+    from crossfuse.pipeline.cluster.launch import are_idle
     from crossfuse.pipeline.cluster.recovery import Recovery
     from crossfuse.pipeline.cluster.session import ray_session
     from crossfuse.pipeline.cluster.shared_paths import check_nodes
@@ -134,7 +135,8 @@ def _train_on_ray(data: CheckedData, stored: StoredRun, run: TrackedRun) -> None
         check_nodes(local_paths(stored.folder, data.splits), "GPU" if workers.use_gpu else "CPU")
         log.info(f"{ACCEPTED}{stored.folder.root}")
         setup = fitted_setup(stored, data, workers.count, workers.use_gpu)
-        log.info(f"Starting workers: {workers.count}, on {workers.cpus_each} core(s) each")
+        if not are_idle(workers):
+            log.info(f"Starting workers: {workers.count}, on {workers.cpus_each} core(s) each")
         with TrainingDisplay(setup) as display:
 
             def on_event(event: Event) -> None:

@@ -328,6 +328,6 @@ def main() -> None:
 
 
 def _treat_as_ctrl_c(number: int, frame: FrameType | None) -> None:
-    """A scheduler's SIGTERM gets the same clean-up, by Ray Train's handler while it has one."""
+    """A scheduler's SIGTERM gets the same clean-up, by whichever handler Ctrl-C has."""
     handler = signal.getsignal(signal.SIGINT)
     (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)

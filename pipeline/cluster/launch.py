@@ -29,6 +29,8 @@ from crossfuse.pipeline.train.events import Event, Launched, Outcome, Saved, Sta
 from crossfuse.pipeline.train.training_setup import TrainingSetup
 
 POLL_SECONDS, ENDING_SECONDS, SHORT_SECONDS = 0.2, 30.0, 120.0
+# After Ctrl-C. Workers that are still starting end by themselves, when they find no channel.
+INTERRUPTED_SECONDS = 5.0
 
 
 class _Group:
@@ -36,6 +38,7 @@ class _Group:
 
     def __init__(self, workers: Workers, own: str | None) -> None:
         self.workers, self.channel, self.ended = workers, EventChannel(), Future[None]()
+        self.is_draining = False
         self._scratch = tempfile.TemporaryDirectory(prefix="crossfuse-")
         trainer = _trainer(self.channel, workers, self._scratch.name, own)
         threading.Thread(target=self._fit, args=(trainer,), daemon=True).start()
@@ -48,12 +51,12 @@ class _Group:
         self.has_ended(ENDING_SECONDS)
         self.kill()
 
-    def kill(self) -> None:
+    def kill(self, patience: float = ENDING_SECONDS) -> None:
         with suppress(RayError):
             self.channel.kill_workers()
         self.channel.close()
         # Their cores are free only once Ray Train has noticed.
-        self.has_ended(ENDING_SECONDS)
+        self.has_ended(patience)
         self._scratch.cleanup()
 
     def _fit(self, trainer: TorchTrainer) -> None:
@@ -77,21 +80,25 @@ def keeping_workers() -> Iterator[None]:
     if _idle.get() is not None:
         yield
         return
-    idle: list[_Group] = []
-    token = _idle.set(idle)
+    token = _idle.set([])
     try:
         yield
     finally:
+        dismiss_idle()
         _idle.reset(token)
-        while idle:
-            idle.pop().dismiss()
+
+
+def dismiss_idle() -> None:
+    """Frees the cores of any workers that wait for a training."""
+    if idle := _idle.get():
+        idle.pop().dismiss()
 
 
 def are_idle(workers: Workers) -> bool:
     """Whether just these workers are waiting for a training. Any others are dismissed."""
     idle = _idle.get()
     if idle and (idle[0].workers != workers or idle[0].ended.done()):
-        idle.pop().dismiss()
+        dismiss_idle()
     return bool(idle)
 
 
@@ -105,10 +112,10 @@ def launch(setup: TrainingSetup, workers: Workers, on_event: Callable[[Event], N
     try:
         group.channel.submit(pickle.dumps((setup, for_workers(), setup.local_paths())))
         outcome = _relay(group, Watchdog(setup.config.cluster.stuck_seconds, began), on_event)
-    except BaseException:
-        group.kill()
+    except BaseException as error:
+        group.kill(ENDING_SECONDS if isinstance(error, Exception) else INTERRUPTED_SECONDS)
         raise
-    if idle is not None and time.monotonic() - began < SHORT_SECONDS:
+    if idle is not None and time.monotonic() - began < SHORT_SECONDS and not group.is_draining:
         idle.append(group)
     else:
         group.dismiss()
@@ -185,6 +192,7 @@ def _relay(group: _Group, watchdog: Watchdog, on_event: Callable[[Event], None])
             if notice and (has_saved or not watchdog.has_started):
                 raise AttemptError(notice)
             if notice is None and (notice := _drain_notice(heartbeats)):
+                group.is_draining = True
                 group.channel.ask_to_save()
     except RayError as error:
         raise AttemptError(f"The driver lost touch with its workers: {one_line(error)}") from None

@@ -14,7 +14,7 @@ from crossfuse.pipeline.data.sources.dataset import Dataset
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.nightly.day_split import DaySplit, split_day
 from crossfuse.pipeline.nightly.day_status import DayStatuses
-from crossfuse.pipeline.nightly.gate_rows import evidence_in
+from crossfuse.pipeline.nightly.gate_rows import EvidenceCount
 from crossfuse.pipeline.nightly.lineage import Champion, Lineage
 from crossfuse.pipeline.storage.checksummed import digest
 from crossfuse.pipeline.train.checkpoint.files import Checkpoint
@@ -93,7 +93,8 @@ class Candidate:
     def cuts(self) -> dict[date, DaySplit]:
         """The days that the gate takes rows from: the newest, and as many before as it needs."""
         cuts: dict[date, DaySplit] = {}
-        gate, evidence, taken = self.config.gate, 0, 0
+        gate, taken = self.config.gate, 0
+        evidence = EvidenceCount(gate.group, gate.min_groups)
         days = (self.gate_day - timedelta(age) for age in range(gate.max_days))
         for cut in filter(None, map(self._cut, days)):
             dataset = self.statuses.open(cut.day)
@@ -103,8 +104,8 @@ class Candidate:
             if (taken := taken + split.rows) > gate.max_rows and cuts:
                 break
             cuts[cut.day] = cut
-            evidence += evidence_in(split, gate.group, gate.min_groups)
-            if evidence >= gate.min_groups:
+            evidence.add(split)
+            if evidence.is_enough:
                 break
         return cuts
 

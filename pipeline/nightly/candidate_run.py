@@ -44,6 +44,11 @@ class CandidateRunner:
         if candidate.parent:
             how = f"from version {candidate.parent.version}"
         log.info(f"Night {candidate.night}: learning {len(candidate.days)} day(s) {how}")
+        if candidate.full:
+            from crossfuse.pipeline.cluster.launch import dismiss_idle
+
+            # Preparing a whole window of days can use their cores.
+            dismiss_idle()
         try:
             data = candidate.data()
             stored, start = self._train(candidate, data)

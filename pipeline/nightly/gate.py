@@ -128,7 +128,9 @@ def judge(
     beside = None
     if baseline is not None:
         beside = _comparison(rows.METRICS[0], rows, candidate, baseline, CONFIDENCE, config.margin)
-        if beside and beside.is_harm:
+        # Rejecting a clear gain over the champion would leave the worse of the two serving.
+        gain = overall.loss[1].difference
+        if beside and beside.is_harm and not (gain and gain.high < 0):
             objections.append(
                 f"Small harms have added up: the {overall.loss[0]} is worse than that of the "
                 f"baseline, an earlier champion: {_figures(beside)}. Try --full."

@@ -86,21 +86,32 @@ def score_rows(
     return ScoredRows(*first, slices, request, by_label, baseline)
 
 
-def evidence_in(split: Split, group: str | None, enough: int) -> int:
-    """About the gate's `evidence` in these rows. It stops reading once there is `enough`."""
-    is_numeric = split.target.is_regression
-    if group is None:
-        return split.rows // 2 if is_numeric else min(split.positives, split.rows - split.positives)
-    found, ungrouped, rarer = np.empty(0, np.uint64), 0, 2 * split.positives <= split.rows
-    for part in split.parts:
-        with part.file.named_in_errors():
-            for raw in split.read(part, [group]):
-                keys = row_keys(group, raw[group])
-                keys = keys if is_numeric else keys[split.target.labels(raw) == rarer]
-                found, ungrouped = np.union1d(found, keys[keys != 0]), ungrouped + (keys == 0).sum()
-                if len(found) + ungrouped >= enough:
-                    return enough
-    return int(len(found) + ungrouped)
+class EvidenceCount:
+    """About the gate's `evidence` in the splits so far. It stops reading once there is `enough`."""
+
+    def __init__(self, group: str | None, enough: int) -> None:
+        self._group, self._enough = group, enough
+        self._groups, self._ungrouped = np.empty(0, np.uint64), 0
+
+    @property
+    def is_enough(self) -> bool:
+        return len(self._groups) + self._ungrouped >= self._enough
+
+    def add(self, split: Split) -> None:
+        is_numeric, negatives = split.target.is_regression, split.rows - split.positives
+        if (group := self._group) is None:
+            self._ungrouped += split.rows // 2 if is_numeric else min(split.positives, negatives)
+            return
+        for part in split.parts:
+            with part.file.named_in_errors():
+                for raw in split.read(part, [group]):
+                    keys = row_keys(group, raw[group])
+                    if not is_numeric:
+                        keys = keys[split.target.labels(raw) == (split.positives <= negatives)]
+                    self._groups = np.union1d(self._groups, keys[keys != 0])
+                    self._ungrouped += int((keys == 0).sum())
+                    if self.is_enough:
+                        return
 
 
 def read_gate_columns(dataset: Dataset, config: GateConfig) -> None:

@@ -1,13 +1,14 @@
 """What a model has learnt from, which each version keeps beside it in its run."""
 
 import json
+import logging
 from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime
 from functools import cached_property
 
-from crossfuse.pipeline.errors import RunError
+from crossfuse.pipeline.errors import InputError, RunError
 from crossfuse.pipeline.metrics.intervals import Interval
 from crossfuse.pipeline.nightly.day_split import DaySplit
 from crossfuse.pipeline.nightly.days import Calendar
@@ -20,6 +21,8 @@ from crossfuse.pipeline.tracking.run import COUNTS_FILE, FOLDERS_FILE
 from crossfuse.pipeline.tracking.store import Client, Run, RunInfo
 
 LINEAGE_FILE = "lineage.json"
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -67,8 +70,13 @@ class Champion:
     @cached_property
     def rivals(self) -> dict[str, Predictor]:
         """The models that a candidate is held against."""
-        earlier = {} if self.baseline == self.version else {"baseline": self.load(self.baseline)}
-        return {"champion": self.predictor} | earlier
+        rivals = {"champion": self.predictor}
+        if self.baseline != self.version:
+            try:
+                rivals["baseline"] = self.load(self.baseline)
+            except InputError as error:
+                log.warning(f"The gate goes without its baseline, version {self.baseline}: {error}")
+        return rivals
 
     @cached_property
     def predictor(self) -> Predictor:

@@ -59,7 +59,8 @@ class VerdictLog:
         )
         tags = {"verdict": night.status, "reason": night.reason}
         if verdict.passed and candidate.champion and not verdict.is_clear_gain:
-            tags[BASELINE_TAG] = candidate.champion.baseline
+            champion = candidate.champion
+            tags[BASELINE_TAG] = champion.baseline if verdict.beside_baseline else champion.version
         self._registry.tag(version, tags)
         report = replace(self._report(candidate, night), verdict=verdict, scored=scored)
         return self._record(candidate.key, report)

@@ -154,6 +154,10 @@ def _options(keys: dict[str, Any], code: Path | None) -> ModelOptions:
     """The model's options. A user's own come from the model's copy of their code, not today's."""
     if code is None or not own_package(keys["type"]):
         return TypeAdapter(ModelConfig).validate_python(keys)
+    # The same code may have come with an earlier model, whose download has been removed since.
+    for name, package in [*sys.modules.items()]:
+        if name.partition(".")[0] == code.name and hasattr(package, "__path__"):
+            package.__path__ = [str(code.parent.joinpath(*name.split(".")))]
     sys.path.append(str(code.parent))
     try:
         # Some stored models have the module under its earlier name.

@@ -50,7 +50,7 @@ class Scorer:
 
     def json(self, body: bytes) -> Answers:
         # Until it is parsed, a list of column names looks like one of rows.
-        least = limits.COLUMNS if b'"columns"' in body else 0
+        least = limits.COLUMNS if b'"dataframe_split"' in body else 0
         check_json(body, self._most_rows, depth=3, unless_within=least)
         request = _json_object(body, (*ROW_KEYS, "params"))
         if len(keys := [key for key in ROW_KEYS if key in request]) != 1:
@@ -69,7 +69,7 @@ class Scorer:
     def parquet(self, body: bytes) -> Answers:
         try:
             check_rows(pq.read_metadata(io.BytesIO(body)).num_rows, self._most_rows)
-        except (pa.ArrowException, OSError) as error:
+        except (pa.ArrowException, OSError, UnicodeError) as error:
             raise InputError(f"The body is not a Parquet file ({error}).") from None
         return self._file(body, "body.parquet")
 
@@ -92,6 +92,10 @@ class Scorer:
                 outputs = [found for own in slices for _, found in scorer.scored(own, self.unseen)]
             except InputError as error:
                 raise type(error)(str(error).replace(str(path), "The body")) from None
+            except (pa.ArrowInvalid, UnicodeError) as error:
+                raise InputError(f"The body is damaged ({error}).") from None
+        if not outputs or sum(map(len, outputs)) != dataset.rows:
+            raise InputError("The body is damaged: it lacks some of the rows that it lists.")
         return predictor.answers(np.concatenate(outputs))
 
 
@@ -102,7 +106,7 @@ def _json_object(body: bytes, keys: tuple[str, ...]) -> dict[str, Any]:
         raise InputError(f"The body is not JSON: {error}.") from None
     if not isinstance(request, dict):
         raise InputError(f"The body must be a JSON object, with keys among {', '.join(keys)}.")
-    if unknown := next((key[:80] for key in request if key not in keys), None):
+    if (unknown := next((key[:80] for key in request if key not in keys), None)) is not None:
         hint = did_you_mean(unknown, keys) or f" Its keys are among {', '.join(keys)}."
         raise InputError(f"The body has the unknown key {unknown!r}.{hint}")
     return request

@@ -32,7 +32,7 @@ class Follower:
         self._download.close()
 
     def look(self) -> None:
-        """Never raises: whatever goes wrong, the workers keep the version that they have."""
+        """Whatever goes wrong, the workers keep the version that they have."""
         try:
             uri = pinned(self._model)
         except Exception as error:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import uvicorn
 from uvicorn.config import STARTUP_FAILURE
-from uvicorn.supervisors.multiprocess import SIGNALS, Multiprocess
+from uvicorn.supervisors.multiprocess import SIGNALS, Multiprocess, Process
 
 from crossfuse.pipeline.errors import InputError, RunError
 from crossfuse.pipeline.server.follower import Follower
@@ -61,10 +61,11 @@ def supervise(
             stack.enter_context(keeping_handler(number))
         processes = Multiprocess(config, [listener])
         stack.callback(processes.should_exit.set)
-        arguments = follower, listener, processes.should_exit
+        has_failed = threading.Event()
+        arguments = follower, listener, processes, has_failed
         threading.Thread(target=_follow, args=arguments, daemon=True).start()
         processes.run()
-    if any(process.exitcode == STARTUP_FAILURE for process in processes.processes):
+    if has_failed.is_set() or STARTUP_FAILURE in [each.exitcode for each in processes.processes]:
         raise RunError("A worker could not start. Its log is above.")
 
 
@@ -82,8 +83,19 @@ def _bound(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _follow(follower: Follower, listener: socket.socket, ending: threading.Event) -> None:
+def _follow(
+    follower: Follower,
+    listener: socket.socket,
+    processes: Multiprocess,
+    has_failed: threading.Event,
+) -> None:
+    ending, started = processes.should_exit, set[Process]()
     while not listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+        started.update(processes.processes)
+        # uvicorn would replace it for ever, as when another program has taken the port meanwhile.
+        if any(process.exitcode for process in started) and not ending.is_set():
+            has_failed.set()
+            ending.set()
         if ending.wait(0.1):
             return
     host, port = listener.getsockname()[:2]
@@ -91,6 +103,9 @@ def _follow(follower: Follower, listener: socket.socket, ending: threading.Event
     log.info(f"Serving {follower.state.model_uri} at {address}. {address}/docs has the requests.")
     while follower.moves and not ending.wait(POLL_SECONDS):
         before = follower.state
-        follower.look()
+        try:
+            follower.look()
+        except OSError as error:
+            log.warning(f"The workers can't be told of the alias: {error}")
         if follower.state.model_uri != before.model_uri:
             gc.collect()

@@ -18,8 +18,10 @@ from deltalake import DeltaTable, write_deltalake
 from nights import Days, ancestry, day, learnt_days, with_column
 from samples import reviews
 from training import train
+from typer.testing import CliRunner
 
 import crossfuse
+from crossfuse.jobs.cli.app import app
 from crossfuse.jobs.cli.summaries import of_status
 from crossfuse.jobs.demos.clicks import write_day
 from crossfuse.pipeline import driver
@@ -136,6 +138,13 @@ def test_the_gate_takes_rows_of_several_days_and_each_is_learnt_once_afterwards(
     assert set(range(ROWS, 6 * ROWS)) <= set(rows)
 
 
+def test_a_group_that_returns_each_day_counts_once(team):
+    team.write(2), team.write(3)
+    sites = len(team.clicks(1)["site"].unique())
+    options = ["gate.group=site", f"gate.min_groups={sites + 20}", "gate.max_days=3"]
+    assert team.night(3, *options).nights[0].metrics["rows"] == pytest.approx(0.6 * ROWS, rel=0.05)
+
+
 def test_a_baseline_stays_until_a_candidate_is_clearly_better(team):
     team.promotes(1)
     idle = ["train.learning_rate=1e-12", "train.table_learning_rate=1e-12", "train.averaging=0"]
@@ -150,6 +159,14 @@ def test_a_baseline_stays_until_a_candidate_is_clearly_better(team):
     assert "baseline" not in Registry(team.name).versions()[0].tags
 
 
+def test_a_baseline_whose_files_are_gone_gives_way_to_the_champion(team):
+    team.promotes(1, 2)
+    (registry := Registry(team.name)).tag("2", {"baseline": "1"})
+    with open_model(registry.uri("1")) as model:
+        shutil.rmtree(model.path)
+    team.promotes(3)
+
+
 def test_a_day_off_needs_no_data_and_is_learnt_if_it_has_some(team):
     team.promotes(1)
     days_off = f"nightly.days_off=[Saturday, {day(2)}]"
@@ -157,6 +174,34 @@ def test_a_day_off_needs_no_data_and_is_learnt_if_it_has_some(team):
     assert statuses == ["up_to_date", "up_to_date", "waiting"]
     team.write(3)
     assert team.night(3, days_off).status == "promoted"
+
+
+def test_exit_zero_covers_the_verdicts_that_a_retry_would_repeat(team):
+    team.write(2, team.clicks(2).drop_columns("price"))
+
+    def status(number, *options):
+        words = ["nightly", str(team.config), *SMALL, "--date", str(day(number)), *options]
+        return CliRunner().invoke(app, words).exit_code
+
+    assert [status(2), status(2, "--exit-zero"), status(3, "--exit-zero")] == [4, 0, 5]
+
+
+def test_a_catch_up_on_ray_starts_its_workers_once_and_learns_as_separate_nights_do(
+    tmp_path, caplog
+):
+    caplog.set_level("INFO", "crossfuse")
+    team, starts, scores = Team(tmp_path, "ads"), {}, {}
+    team.write(2), team.write(3)
+    with session.ray_session(2):
+        for name, nights in {"together": [3], "apart": [1, 2, 3]}.items():
+            caplog.clear()
+            for number in nights:
+                result = team.night(number, f"name={name}", "cluster.workers=2", since=day(1))
+            assert result.champion == f"models:/{name}/3"
+            starts[name] = caplog.text.count("Starting workers")
+            scores[name] = crossfuse.load(result.champion).predict(team.clicks(4))
+    assert starts == {"together": 1, "apart": 3}
+    assert scores["together"] == scores["apart"]
 
 
 def test_a_bad_day_blocks_nothing_and_can_be_skipped_accepted_or_fixed(team, caplog):

@@ -208,6 +208,21 @@ def test_a_port_in_use_and_an_empty_token_are_refused(server, models, monkeypatc
         crossfuse.serve(models[0].path, port=0)
 
 
+def test_a_port_that_is_taken_while_the_model_loads_ends_the_server(models):
+    with socket.socket() as other:
+        other.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        other.bind(("127.0.0.1", 0))
+        command = ["crossfuse", "serve", models[0].path, "--port", other.getsockname()[1]]
+        process = start([*command, "--workers=1"])
+        try:
+            wait_until(process.children)
+            other.listen()
+            assert process.wait(120) == 1
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
 def test_a_worker_that_dies_is_replaced_and_none_outlives_the_supervisor(server):
     server.workers()[0].kill()
     wait_until(server.is_ready)

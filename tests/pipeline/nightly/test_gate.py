@@ -138,6 +138,8 @@ def test_harm_within_the_margin_passes_until_it_adds_up():
     found = judge(rows, third, second, {}, GateConfig(), baseline=first)
     assert not found.passed and "Small harms have added up" in found.reason
     assert judge(rows, first, second, {}, GateConfig(), baseline=third).is_clear_gain
+    recovering = judge(rows, third, good + 0.4 * noise, {}, GateConfig(), baseline=first)
+    assert recovering.passed and not recovering.is_clear_gain
 
 
 def test_too_few_positives_are_said_plainly():

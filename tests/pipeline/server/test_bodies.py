@@ -159,3 +159,11 @@ def test_a_damaged_body_is_scored_or_refused_without_naming_a_file(
         assert len(getattr(Scorer(predictor, MOST_ROWS), kind)(body)["score"]) <= 4
     except InputError as error:
         assert "crossfuse-" not in str(error)
+
+
+def test_a_parquet_body_with_broken_text_is_refused(predictor):
+    rows = pa.Table.from_pylist([ROWS[0] | {"review": "zzzz"}])
+    pq.write_table(rows, file := io.BytesIO(), compression=None)
+    for word in (b"zzzz", b"price"):
+        with pytest.raises(InputError, match="The body"):
+            Scorer(predictor, MOST_ROWS).parquet(file.getvalue().replace(word, b"\xff" * len(word)))
