@@ -176,11 +176,13 @@ def of_demo(result: "DemoResult") -> str:
     return (
         f"\n{table(models)}\n\n"
         f"{result.best} did best on validation, and scored "
-        f"{pq.read_metadata(result.scores).num_rows:,} new rows.\n\n"
-        f"Customer {ranking.customer} ordered {ranking.bought} of their {ranking.candidates} past "
-        f"items again. {ranking.model_uri} ranks these first:\n\n"
+        f"{pq.read_metadata(result.scores).num_rows:,} new rows into {result.scores}.\n\n"
+        f"{ranking.model_uri} has learnt what a shop's customers buy again, with a group AUC of "
+        f"{figure(ranking.group_auc)}.\nCustomer {ranking.customer} went on to order "
+        f"{ranking.bought} of their {ranking.candidates} past items. It ranks these first:\n\n"
         f"{table([['item', 'score', 'ordered'], *best])}\n\n"
         f"Serve that model:  {command('serve', ranking.model_uri)}\n"
+        f"Ask it the same:   curl localhost:8000/rank -d {shlex.quote('@' + ranking.request)}\n"
         f"Compare the runs:  {command('ui')}\n"
         f"Use your own data: {command('init', 'DATA', '--label', 'COLUMN', '-o', 'config.yaml')}"
     )

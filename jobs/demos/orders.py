@@ -1,5 +1,6 @@
 """A shop's invoices as a ranking task: which of a customer's past items are in their next order?"""
 
+import json
 import logging
 from collections import Counter
 from collections.abc import Iterator
@@ -37,9 +38,14 @@ class RankedItem:
 
 @dataclass(frozen=True)
 class Ranking:
-    """The `best` of a customer's `candidates`, of which the order really had `bought`."""
+    """The `best` of a customer's `candidates`, of which the order really had `bought`.
+
+    `group_auc` is the model's on its validation orders. `request` is a file to post to `/rank`.
+    """
 
     model_uri: str
+    group_auc: float | None
+    request: str
     customer: int
     candidates: int
     bought: int
@@ -65,12 +71,13 @@ def rank_an_order(folder: Path) -> Ranking:
     with atomic_output(data := folder / "orders.parquet") as scratch:
         pq.write_table(rows.filter(pc.field("time") < request["time"][0]), scratch)
     config = init(data, "bought", folder / "orders.yaml", time="time", group="order", force=True)
-    model_uri = train(config.config, ["cluster.device=cpu", "train.max_epochs=2"]).model_uri
-    (context,), candidates = (
-        request.select(CONTEXT)[:1].to_pylist(),
-        request.drop_columns([*CONTEXT]),
-    )
-    best = load(model_uri).rank(context, candidates, top_k=SHOWN)
+    run = train(config.config, ["cluster.device=cpu", "train.max_epochs=2"])
+    (context,) = request.select(CONTEXT)[:1].to_pylist()
+    candidates = request.drop_columns([*CONTEXT, "order", "bought"])
+    best = load(run.model_uri).rank(context, candidates, top_k=SHOWN)
+    with atomic_output(file := folder / "request.json") as scratch:
+        body = {"context": context, "candidates": candidates.to_pylist(), "top_k": SHOWN}
+        scratch.write_text(json.dumps(body, default=datetime.isoformat))
     invoices = pd.read_parquet(INVOICES, columns=["StockCode", "Description"]).dropna()
     names = invoices.drop_duplicates("StockCode").set_index("StockCode")["Description"]
     items = [
@@ -79,8 +86,8 @@ def rank_an_order(folder: Path) -> Ranking:
             request.take(best["index"]).to_pylist(), best["score"].to_pylist(), strict=True
         )
     ]
-    bought = pc.sum(request["bought"]).as_py()
-    return Ranking(model_uri, context["customer"], len(request), bought, items)
+    bought, auc = pc.sum(request["bought"]).as_py(), run.metrics["valid_group_auc"]
+    return Ranking(run.model_uri, auc, str(file), context["customer"], len(request), bought, items)
 
 
 def order_rows(every: int = 1) -> pa.Table:

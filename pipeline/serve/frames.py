@@ -73,9 +73,10 @@ def opened(rows: Any) -> tuple[list[str], Callable[[str], Any]]:
         return [*dict.fromkeys(chain.from_iterable(rows))], lambda name: [
             row.get(name) for row in rows
         ]
+    given = "list of other values" if isinstance(rows, list) else type(rows).__name__
     raise InputError(
         "Give the rows as a pandas or Polars DataFrame, an Arrow table, or a list of dicts, and "
-        f"not as a {type(rows).__name__}."
+        f"not as a {given}."
     )
 
 

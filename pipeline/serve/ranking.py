@@ -5,9 +5,10 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from crossfuse.pipeline.data.sources.flat import parents
-from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.errors import InputError, did_you_mean
 from crossfuse.pipeline.serve.frames import columns_of, opened
 from crossfuse.pipeline.serve.predictor import Predictor
 from crossfuse.pipeline.serve.unseen import UnseenIds
@@ -21,6 +22,7 @@ def ranked(
     unseen: UnseenIds | None = None,
 ) -> dict[str, np.ndarray]:
     """The answers in the candidates' order or, with `top_k`, the best first with their `index`."""
+    context = context.to_dict() if isinstance(context, pd.Series) else context
     if not isinstance(context, Mapping):
         raise InputError("`context` must map each column that the candidates share to its value.")
     if top_k is not None and (not isinstance(top_k, Integral) or top_k is True or top_k < 1):
@@ -33,6 +35,12 @@ def ranked(
         given = set(opened(candidates)[0])
         if both := [column for column in shared if names[column] & given]:
             raise InputError(f"{both[0]!r} is in the context and in the candidates. Give it once.")
+        if missing := [column for column in roles if not names[column] & {*given, *context}]:
+            hint = did_you_mean(missing[0], map(str, {*given, *context} - {*roles}))
+            raise InputError(
+                f"Neither the context nor the candidates have {', '.join(map(repr, missing))}."
+                f"{hint or ' Add each, if only as null.'}"
+            )
         if len(shared) == len(roles):
             raise InputError("The context has every column, so the candidates can't differ.")
         own = columns_of(candidates, {c: role for c, role in roles.items() if c not in shared})

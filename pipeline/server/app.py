@@ -23,7 +23,7 @@ from starlette.routing import Route
 
 from crossfuse.pipeline.errors import InputError
 from crossfuse.pipeline.server import openapi
-from crossfuse.pipeline.server.bodies import Answers, Scorer
+from crossfuse.pipeline.server.bodies import READERS_LOGGERS, Answers, Scorer
 from crossfuse.pipeline.server.metrics import Metrics
 from crossfuse.pipeline.server.row_limit import TooLargeError
 from crossfuse.pipeline.server.served import ServedModel
@@ -46,9 +46,9 @@ log = logging.getLogger(__name__)
 
 def create_app() -> Starlette:
     logging.basicConfig(format="worker %(process)d: %(message)s")
-    # Its warnings are about a request's rows, and would let one client fill the log.
-    for package in ("convert", "data"):
-        logging.getLogger(f"crossfuse.pipeline.{package}").setLevel(logging.ERROR)
+    # Their warnings are about a request's rows, and would let one client fill the log.
+    for logger in READERS_LOGGERS:
+        logger.propagate = False
     worker = _Worker()
     routes = [
         Route("/rank", worker.score, methods=["POST"]),
@@ -123,6 +123,8 @@ class _Worker:
     async def _admitted(self, request: Request) -> Response:
         self._authorise(request)
         read = Scorer.rank if request.scope["path"] == "/rank" else _reader(request)
+        if "top_k" in request.query_params:
+            raise HTTPException(400, "`top_k` goes in the body.")
         if self._held >= self._limits.queue:
             raise HTTPException(503, "The server is overloaded. Try again.")
         self._held += 1

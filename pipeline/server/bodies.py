@@ -1,9 +1,11 @@
 """From a request's body to the model's answers, for each format that the server takes."""
 
 import io
+import logging
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,11 @@ Answers = dict[str, np.ndarray]
 RANK_KEYS = "context", "candidates", "top_k"
 # MLflow's names for the ways to give rows.
 ROW_KEYS = "dataframe_records", "dataframe_split", "instances", "inputs"
+READERS_LOGGERS = [logging.getLogger(f"crossfuse.pipeline.{name}") for name in ("convert", "data")]
+_NO_OPTIONS = (
+    " Only `crossfuse predict` takes such options. Send UTF-8, with a header line, ISO 8601 times "
+    "and decimal points. curl needs --data-binary."
+)
 
 
 class Scorer:
@@ -79,6 +86,11 @@ class Scorer:
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="crossfuse-")))
             (path := folder / name).write_bytes(body)
+            # A warning has the stray value that makes a column of numbers text.
+            warnings = BufferingHandler(limits.COLUMNS)
+            for logger in READERS_LOGGERS:
+                logger.addHandler(warnings)
+                stack.callback(logger.removeHandler, warnings)
             try:
                 if path.suffix == ".csv":
                     # A row of nulls keeps its place, since the answers go by place.
@@ -91,7 +103,9 @@ class Scorer:
                 slices = slices_of(for_model(dataset, encoders.roles, encoders.spellings))
                 outputs = [found for own in slices for _, found in scorer.scored(own, self.unseen)]
             except InputError as error:
-                raise type(error)(str(error).replace(str(path), "The body")) from None
+                notes = [record.getMessage() for record in warnings.buffer[:3]]
+                message = " ".join([str(error), *notes]).replace(str(path), "The body")
+                raise type(error)(message + (_NO_OPTIONS if " --" in message else "")) from None
             except (pa.ArrowInvalid, UnicodeError) as error:
                 raise InputError(f"The body is damaged ({error}).") from None
         if not outputs or sum(map(len, outputs)) != dataset.rows:
@@ -103,11 +117,14 @@ def _json_object(body: bytes, keys: tuple[str, ...]) -> dict[str, Any]:
     try:
         request = pydantic_core.from_json(body.removeprefix(b"\xef\xbb\xbf"), cache_strings="keys")
     except ValueError as error:
-        raise InputError(f"The body is not JSON: {error}.") from None
+        hint = "/invocations takes CSV, with the Content-Type text/csv."
+        raise InputError(f"The body is not JSON: {error}. {hint}") from None
     if not isinstance(request, dict):
         raise InputError(f"The body must be a JSON object, with keys among {', '.join(keys)}.")
     if (unknown := next((key[:80] for key in request if key not in keys), None)) is not None:
         hint = did_you_mean(unknown, keys) or f" Its keys are among {', '.join(keys)}."
+        if unknown in (*RANK_KEYS, *ROW_KEYS):
+            hint = f" It is for {'/rank' if unknown in RANK_KEYS else '/invocations'}."
         raise InputError(f"The body has the unknown key {unknown!r}.{hint}")
     return request
 

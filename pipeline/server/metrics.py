@@ -34,11 +34,13 @@ class Metrics(Collector):
 
     def count_rows(self, rows: int, encoders: Encoders, unseen: UnseenIds) -> None:
         self._rows.inc(rows)
-        for encoder, (new, ids) in zip(encoders.lookups, unseen.counts.tolist(), strict=True):
+        # The numbers' fields come last, and have no ids.
+        fields = zip(encoders.lookups, encoders.shape.named, unseen.counts.tolist(), strict=False)
+        for encoder, field, (new, ids) in fields:
             # A hashed id has a row, whether or not it was seen.
             if isinstance(getattr(encoder, "owner", encoder), VocabularyEncoder):
-                self._ids.labels(encoder.column).inc(ids)
-                self._unseen.labels(encoder.column).inc(new)
+                self._ids.labels(field.source).inc(ids)
+                self._unseen.labels(field.source).inc(new)
 
     def page(self) -> bytes:
         return generate_latest(self._registry)

@@ -134,7 +134,9 @@ def test_each_refusal_has_its_status_and_its_cause(server):
     cases = [
         ("/rank", {"data": "{"}, 400, "not JSON"),
         ("/rank", {"json": REQUEST | {"topk": 1}}, 400, "Did you mean 'top_k'"),
-        ("/rank", {"json": REQUEST | {"context": {"user": "1"}}}, 400, "no column 'visits'"),
+        ("/rank", {"json": REQUEST | {"context": {"user": "1"}}}, 400, "have 'visits'"),
+        ("/rank?top_k=1", {"json": REQUEST}, 400, "in the body"),
+        ("/invocations", {"json": REQUEST}, 400, "for /rank"),
         ("/rank", {"json": twice}, 413, "60 rows"),
         ("/rank", {"data": b" " * 5_000_000}, 413, "20,000 bytes"),
         ("/rank", {"data": iter([b" " * 9000] * 3)}, 413, "20,000 bytes"),
@@ -171,6 +173,7 @@ def test_unseen_ids_are_counted_by_column(server):
     candidates = [{"item": item, "price": 1} for item in ("i1", "new", "newer")]
     server.post("/rank", json=REQUEST | {"candidates": candidates})
     assert counts() == [before[0] + 2, before[1] + 3]
+    assert server.metric("ids_total", column="visits") > 0
     assert server.metric("request_seconds_count") == server.metric("requests_total", status="200")
 
 

@@ -41,7 +41,7 @@ def check_columns(dataset: Dataset, roles: Mapping[str, Role]) -> None:
     if len(missing := [column for column in roles if column not in dataset.columns]) > 1:
         names = ", ".join(map(repr, missing))
         raise InputError(
-            f"{dataset.name} has none of the columns {names}. Add them."
+            f"{dataset.name} lacks the columns {names}. Add them."
             f"{schema.column_listing(dataset.files[0])}"
         )
     for column, role in roles.items():

@@ -55,7 +55,7 @@ def test_the_context_is_looked_up_once(model, monkeypatch):
 def test_top_k_gives_the_best_first_with_their_places(model):
     frame = reviews(clicks(50)).drop_columns("site").to_pandas().set_axis(range(100, 150))
     every = model.rank({"site": "site-1"}, frame)
-    best = model.rank({"site": "site-1"}, frame, top_k=3)
+    best = model.rank(pd.Series({"site": "site-1"}), frame, top_k=3)
     pd.testing.assert_frame_equal(best.drop(columns="index"), every.nlargest(3, "score"))
     assert [*best["index"] + 100] == [*best.index]
     assert len(model.rank({"site": "site-1"}, pa.table(frame), top_k=99)) == 50
@@ -69,7 +69,8 @@ ROW = reviews(clicks(1)).to_pylist()[0]
     ("context", "candidates", "top_k", "message"),
     [
         ({"site": "a"}, [ROW], None, "'site' is in the context and in the candidates"),
-        ({"site": "a"}, [{"price": 1}], None, "no column 'user_id'"),
+        ({"site": "a"}, [{"price": 1}], None, "candidates have 'user_id', 'tags', 'age'"),
+        ({"Site": "a"}, [{"price": 1}], None, "Did you mean 'Site'"),
         (ROW, [{}], None, "The context has every column"),
         ([ROW], [ROW], None, "`context` must map"),
         *(({}, [ROW], top_k, "`top_k` must be") for top_k in (0, -1, 1.5, "3", True)),

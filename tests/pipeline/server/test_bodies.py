@@ -167,3 +167,9 @@ def test_a_parquet_body_with_broken_text_is_refused(predictor):
     for word in (b"zzzz", b"price"):
         with pytest.raises(InputError, match="The body"):
             Scorer(predictor, MOST_ROWS).parquet(file.getvalue().replace(word, b"\xff" * len(word)))
+
+
+def test_a_stray_cell_is_quoted(predictor):
+    body = as_csv([*ROWS[:20], ROWS[20] | {"price": 12345.5}]).replace(b"12345.5", b"5 kg")
+    with pytest.raises(InputError, match=r"'price'.*'5 kg'"):
+        Scorer(predictor, MOST_ROWS).csv(body)
