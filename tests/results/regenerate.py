@@ -3,7 +3,8 @@
 python tests/results/regenerate.py --adult A --credit B --criteo C --lending D --sms E --hotels F
     --retail G
 
-Each is one Parquet file, with the label that data_sets.py names. G is a folder of days.
+Each is one Parquet file, with the label that data_sets.py names. G is the folder of days that
+write_orders.py makes.
 """
 
 import argparse
@@ -44,7 +45,7 @@ def save_plots(results, deep, folder):
         ]
         for name in TABLES
     }
-    comparison_plot(names, gaps, {}).savefig(folder / "models.png", dpi=80)
+    (folder / "models.png").write_bytes(comparison_plot(names, gaps, {}))
     figure = Figure(figsize=(6, 3.5), layout="constrained")
     axes = figure.subplots()
     for model in DEEPENED:
