@@ -82,6 +82,9 @@ def _of_texts(column: str, values: pa.Array) -> pa.Array:
         texts = values.cast(pa.large_string())
         if pc.all(pc.utf8_is_digit(texts := _without_empty(texts))).as_py():
             return as_timestamps(column, texts.cast(pa.int64()))
+        for dtype in (_NAIVE, _UTC):
+            with suppress(pa.ArrowInvalid):
+                return texts.cast(dtype).cast(_NAIVE)
         # Arrow reads neither a mix of times with and without zones, nor nanoseconds as these.
         texts = pc.replace_substring_regex(texts, r"^(.{10})$", r"\1T00")
         texts = pc.replace_substring_regex(texts, r"^(.{11}[\d:]+(\.\d*)?)$", r"\1Z")
