@@ -118,8 +118,9 @@ def _with_config_in(folder: Path, arguments: list[str]) -> tuple[list[str], list
     for column, feature in (settings.features or {}).items():
         if feature.pretrained:
             tree["features"][column] = tree["features"][column] | {"pretrained": feature.pretrained}
-    for key in {"lanes", "shuffle_rows"} - settings.data.model_fields_set:
-        del tree["data"][key]
+    for section, keys in {"data": {"lanes", "shuffle_rows"}, "gate": {"max_days"}}.items():
+        for key in keys - set(as_written.get(section) or ()):
+            del tree[section][key]
     (folder / "config.yaml").write_text(yaml.safe_dump(tree, sort_keys=False))
     held = [word for word in overrides if is_study and word.startswith(("model.", "train."))]
     listed = re.findall(r"--models[ =](\S+)", " ".join(options))

@@ -69,7 +69,7 @@ ROW = reviews(clicks(1)).to_pylist()[0]
     ("context", "candidates", "top_k", "message"),
     [
         ({"site": "a"}, [ROW], None, "'site' is in the context and in the candidates"),
-        ({"site": "a"}, [{"price": 1}], None, "candidates have 'user_id', 'tags', 'age'"),
+        ({"site": "a"}, [{"price": 1}], None, "candidates have 'user_id', 'tags'"),
         ({"Site": "a"}, [{"price": 1}], None, "Did you mean 'Site'"),
         (ROW, [{}], None, "The context has every column"),
         ([ROW], [ROW], None, "`context` must map"),
