@@ -19,7 +19,9 @@ CLUSTER = {
     "cluster_name": "test",
     "max_workers": NODES,
     "provider": {
-        "type": "fake_multinode",
+        # Under its own type it needs a file of defaults, which Ray's wheels lack.
+        "type": "external",
+        "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
         "launch_multiple": True,
         "head_node_id": FAKE_HEAD_NODE_ID,
         "gcs_address": f"{CLIENT}:6379",
@@ -27,6 +29,10 @@ CLUSTER = {
             ["use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check"], True
         ),
     },
+    **{f"{part}setup_commands": [] for part in ("", "head_", "worker_")},
+    **{f"{part}_commands": [] for part in ("initialization", "head_start_ray", "worker_start_ray")},
+    "file_mounts": {},
+    "cluster_synced_files": [],
     "head_node_type": "ray.head.default",
     "available_node_types": {
         "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
