@@ -3,7 +3,7 @@
 python tests/benchmarks/real_nights.py ORDERS [CASE]... [--beside RELEASE] [--set KEY=VALUE]...
 
 ORDERS is the retail orders' folder of days. RELEASE is the `infra/pkg` of another checkout, to time
-too. The case `curve` draws docs/images/real-nights.png.
+too. The case `curve` draws its plot at --plot.
 """
 
 import argparse
