@@ -48,10 +48,7 @@ class Scorer:
     def rank(self, body: bytes) -> Answers:
         check_json(body, self._most_rows, depth=2)
         request = _json_object(body, RANK_KEYS)
-        if not isinstance(candidates := request.get("candidates"), list) or not all(
-            isinstance(candidate, dict) for candidate in candidates
-        ):
-            raise InputError("`candidates` must be a list, with an object for each candidate.")
+        candidates = _objects("candidates", request.get("candidates"), "candidate")
         context = {} if request.get("context") is None else request["context"]
         return ranked(self._predictor, context, candidates, request.get("top_k"), self.unseen)
 
@@ -135,8 +132,12 @@ def _rows(key: str, rows: Any) -> list[dict[str, Any]] | Mapping[str, list[Any]]
     if isinstance(rows, dict) and rows:
         # An object of lists has a list for each column. Any other is one row.
         return rows if all(isinstance(values, list) for values in rows.values()) else [rows]
+    return _objects(key, rows, "row")
+
+
+def _objects(key: str, rows: Any, noun: str) -> list[dict[str, Any]]:
     if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
-        raise InputError(f"`{key}` must be a list, with an object for each row.")
+        raise InputError(f"`{key}` must be a list, with an object for each {noun}.")
     return rows
 
 
