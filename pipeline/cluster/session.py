@@ -21,7 +21,7 @@ from crossfuse.pipeline.cluster.running_ray import has_cluster
 from crossfuse.pipeline.config.schema import Config
 from crossfuse.pipeline.errors import InputError, RunError
 from crossfuse.pipeline.storage.local_files import RAY_JOB_VARIABLE
-from crossfuse.pipeline.system.process import environment, keeping_handler
+from crossfuse.pipeline.system.process import collector_paused, environment, keeping_handler
 from crossfuse.pipeline.system.versions import installed_versions
 from crossfuse.pipeline.tables.description import check_device_options
 
@@ -84,7 +84,9 @@ def _shut_down(children: set[psutil.Process]) -> None:
     for child in children:
         with suppress(psutil.NoSuchProcess):
             helpers += [child, *child.children(recursive=True)] if child.name() == "raylet" else []
-    ray.shutdown()
+    # Ray exits the process if another thread's collection frees an ObjectRef while it shuts down.
+    with collector_paused():
+        ray.shutdown()
     for helper in helpers:
         with suppress(psutil.NoSuchProcess):
             helper.kill()

@@ -20,6 +20,17 @@ def collect_garbage_rarely() -> None:
     gc.set_threshold(100_000)
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def keep_freed_memory() -> None:
     """Stops glibc from returning freed memory, which the next step would fault in again."""
     trim_threshold, mmap_threshold = -1, -3
