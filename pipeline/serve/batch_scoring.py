@@ -92,7 +92,13 @@ class SliceScorer:
         self, row_slice: RowSlice, unseen: UnseenIds
     ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
         """Each chunk's raw columns, and the network's outputs for it."""
-        return ((raw, self._predictor.outputs(raw, unseen)) for raw in self._read(row_slice))
+        with row_slice.file.named_in_errors():
+            try:
+                for raw in self._read(row_slice):
+                    yield raw, self._predictor.outputs(raw, unseen)
+            # Parquet's reader checks neither text nor a dictionary's codes.
+            except (pa.ArrowInvalid, UnicodeError) as error:
+                raise InputError(f"a value is damaged ({error}).") from None
 
     def output_rows(self, row_slice: RowSlice, schema: pa.Schema) -> tuple[pa.Table, np.ndarray]:
         """What `predict` writes for the slice, and its counts of unseen ids."""

@@ -18,6 +18,7 @@ from crossfuse.pipeline.data.sources.spark_vectors import dense_vectors, vector_
 from crossfuse.pipeline.errors import InputError, did_you_mean
 
 _USUAL = {
+    ("id", pa.string().id),
     ("id", pa.large_string().id),
     ("id", pa.int64().id),
     ("number", pa.float64().id),
@@ -26,7 +27,12 @@ _USUAL = {
 
 
 def columns_of(rows: Any, roles: Mapping[str, Role]) -> dict[str, pa.Array]:
-    names, cells = opened(rows)
+    return read_columns(*opened(rows), roles)
+
+
+def read_columns(
+    names: list[str], cells: Callable[[str], Any], roles: Mapping[str, Role]
+) -> dict[str, pa.Array]:
     found, given = {}, set(names)
     for column, role in roles.items():
         name = column if column in given else next((p for p in parents(column) if p in given), None)
@@ -69,7 +75,7 @@ def opened(rows: Any) -> tuple[list[str], Callable[[str], Any]]:
         return rows.columns, lambda name: rows.get_column(name).to_arrow()
     if isinstance(rows, Mapping):
         return [*rows], rows.__getitem__
-    if isinstance(rows, list) and all(isinstance(row, dict | Mapping) for row in rows):
+    if isinstance(rows, list) and are_objects(rows):
         return [*dict.fromkeys(chain.from_iterable(rows))], lambda name: [
             row.get(name) for row in rows
         ]
@@ -78,6 +84,10 @@ def opened(rows: Any) -> tuple[list[str], Callable[[str], Any]]:
         "Give the rows as a pandas or Polars DataFrame, an Arrow table, or a list of dicts, and "
         f"not as a {given}."
     )
+
+
+def are_objects(rows: list[Any]) -> bool:
+    return all(issubclass(kind, Mapping) for kind in set(map(type, rows)))
 
 
 def _cells(column: pd.Series) -> Any:

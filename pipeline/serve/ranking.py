@@ -9,7 +9,7 @@ import pandas as pd
 
 from crossfuse.pipeline.data.sources.flat import parents
 from crossfuse.pipeline.errors import InputError, did_you_mean
-from crossfuse.pipeline.serve.frames import columns_of, opened
+from crossfuse.pipeline.serve.frames import columns_of, opened, read_columns
 from crossfuse.pipeline.serve.predictor import Predictor
 from crossfuse.pipeline.serve.unseen import UnseenIds
 
@@ -32,7 +32,8 @@ def ranked(
         roles = predictor.encoders.roles
         names = {column: {column, *parents(column)} for column in roles}
         shared = {c: role for c, role in roles.items() if not names[c].isdisjoint(context)}
-        given = set(opened(candidates)[0])
+        listed, cells = opened(candidates)
+        given = set(listed)
         if both := [column for column in shared if names[column] & given]:
             raise InputError(f"{both[0]!r} is in the context and in the candidates. Give it once.")
         if missing := [column for column in roles if not names[column] & {*given, *context}]:
@@ -43,7 +44,7 @@ def ranked(
             )
         if len(shared) == len(roles):
             raise InputError("The context has every column, so the candidates can't differ.")
-        own = columns_of(candidates, {c: role for c, role in roles.items() if c not in shared})
+        own = read_columns(listed, cells, {c: r for c, r in roles.items() if c not in shared})
         outputs = predictor.outputs(own, unseen, columns_of([context], shared))
     if top_k is None:
         return predictor.answers(outputs)

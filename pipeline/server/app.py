@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from http import HTTPStatus
+from itertools import count
 from types import FrameType
 
 import pydantic_core
@@ -31,6 +32,9 @@ from crossfuse.pipeline.server.state import TOKEN_VARIABLE
 
 # A client that stalls holds a place in the queue.
 BODY_SECONDS = 20
+# A kept connection stays with one worker. A busy one has a client reconnect now and then, so that
+# the load spreads to idle workers and new pods.
+QUEUED_PER_RECONNECT = 20
 Reader = Callable[[Scorer, bytes], Answers]
 _READERS: dict[str, Reader] = {
     "application/json": Scorer.json,
@@ -67,6 +71,7 @@ class _Worker:
     def __init__(self) -> None:
         self._token = os.fsencode(os.environ[TOKEN_VARIABLE])
         self._thread, self._held, self._is_draining = ThreadPoolExecutor(1), 0, False
+        self._queued = count(1)
 
     @asynccontextmanager
     async def lifespan(self, _: Starlette) -> AsyncIterator[None]:
@@ -90,6 +95,10 @@ class _Worker:
             response = await self._admitted(request)
         except HTTPException as refusal:
             response = await self.refuse(request, refusal)
+        # After a refusal, the client may still be sending, and would lose the answer.
+        is_busy = self._held and response.status_code == 200
+        if is_busy and next(self._queued) % QUEUED_PER_RECONNECT == 0:
+            response.headers["Connection"] = "close"
         seconds = time.perf_counter() - began
         self._metrics.count_request(request.scope["path"], response.status_code, seconds)
         return response

@@ -20,7 +20,7 @@ from crossfuse.pipeline.data.features.column_types import for_model
 from crossfuse.pipeline.data.sources.dataset import open_dataset
 from crossfuse.pipeline.errors import InputError, did_you_mean
 from crossfuse.pipeline.serve.batch_scoring import SliceScorer, slices_of
-from crossfuse.pipeline.serve.frames import columns_of
+from crossfuse.pipeline.serve.frames import are_objects, columns_of
 from crossfuse.pipeline.serve.predictor import Predictor
 from crossfuse.pipeline.serve.ranking import ranked
 from crossfuse.pipeline.serve.unseen import UnseenIds
@@ -103,8 +103,6 @@ class Scorer:
                 notes = [record.getMessage() for record in warnings.buffer[:3]]
                 message = " ".join([str(error), *notes]).replace(str(path), "The body")
                 raise type(error)(message + (_NO_OPTIONS if " --" in message else "")) from None
-            except (pa.ArrowInvalid, UnicodeError) as error:
-                raise InputError(f"The body is damaged ({error}).") from None
         if not outputs or sum(map(len, outputs)) != dataset.rows:
             raise InputError("The body is damaged: it lacks some of the rows that it lists.")
         return predictor.answers(np.concatenate(outputs))
@@ -136,7 +134,7 @@ def _rows(key: str, rows: Any) -> list[dict[str, Any]] | Mapping[str, list[Any]]
 
 
 def _objects(key: str, rows: Any, noun: str) -> list[dict[str, Any]]:
-    if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
+    if not isinstance(rows, list) or not are_objects(rows):
         raise InputError(f"`{key}` must be a list, with an object for each {noun}.")
     return rows
 

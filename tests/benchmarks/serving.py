@@ -126,7 +126,7 @@ def endure(port, server, bodies, expected, least, events):
             events(seconds_until)
         finally:
             ending.set()
-    [each.result() for each in asking]
+            [each.result() for each in asking]
     print(f"{dict(statuses)}, and {megabytes(server)} MB at the end")
 
 

@@ -203,6 +203,19 @@ def test_a_full_queue_gets_a_503_and_the_probes_still_answer(server):
         assert server.post("/rank", json=REQUEST).ok
 
 
+def test_only_a_busy_worker_has_its_clients_reconnect(server):
+    def closings():
+        answers = [server.post("/rank", json=REQUEST) for _ in range(40)]
+        assert all(answer.ok for answer in answers)
+        return sum(answer.headers.get("Connection") == "close" for answer in answers)
+
+    with server.half_sent() as finish:
+        refusals = [server.post("/rank", data=b" " * 5_000_000) for _ in range(20)]
+        assert not any("Connection" in refusal.headers for refusal in refusals)
+        assert (closings(), finish()) == (2, 200)
+    assert closings() == 0
+
+
 def test_a_port_in_use_and_an_empty_token_are_refused(server, models, monkeypatch):
     with pytest.raises(crossfuse.InputError, match="Try another --port"):
         crossfuse.serve(models[0].path, port=server.port)

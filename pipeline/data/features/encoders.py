@@ -28,7 +28,7 @@ SCALED_LIMIT = 10.0
 LISTED_COUNTS = 4096
 _COUNTS = np.append(np.nan, np.arange(LISTED_COUNTS))
 # Up to this many rows, the time goes on the calls and not on the rows.
-FEW_ROWS = 32
+FEW_ROWS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,8 +183,11 @@ class PiecewiseEncoder(BinsEncoder):
         return self._position(_COUNTS)
 
     def _position(self, numbers: NDArray[np.float64]) -> NDArray[np.float32]:
-        found = np.interp(comparable(numbers), self.knots, self._levels)
-        return np.where(np.isnan(numbers), np.nan, found).astype(np.float32)
+        return self.positions_of(comparable(numbers))
+
+    def positions_of(self, rounded: NDArray[np.float64]) -> NDArray[np.float32]:
+        found = np.interp(rounded, self.knots, self._levels)
+        return np.where(np.isnan(rounded), np.nan, found).astype(np.float32)
 
     @cached_property
     def _levels(self) -> NDArray[np.float64]:
@@ -258,6 +261,12 @@ class Encoders:
         return row_shape(lookups, numbers, self.derived, {each.column for each in self.piecewise})
 
     @cached_property
+    def row_bytes(self) -> float:
+        """Of an average training row, once it is encoded."""
+        ids = sum(float(table.frequencies.sum(dtype=float)) for table in self.tables)
+        return 4 * (ids + len(self.scaled) + len(self.piecewise))
+
+    @cached_property
     def roles(self) -> dict[str, Role]:
         """The raw columns that the encoders read, with their roles."""
         return sources_of({encoder.column: encoder.kind for encoder in self.all}, self.derived)
@@ -270,31 +279,49 @@ class Encoders:
     def encode_columns(self, raw: Columns) -> list[pa.Array]:
         """A raw column of one row may stand for all. What is made of such columns has one too."""
         columns = with_derived(respelled(raw, self.spellings), self.derived)
-        count = min(len(columns[encoder.column]) for encoder in self.all)
-        together = self._encode_together(columns, count) if 0 < count <= FEW_ROWS else {}
-        arrays = [
-            together[e.column] if e.column in together else e.encode(columns[e.column])
-            for e in self.all
+        rows, positions = dict[str, pa.Array](), dict[str, pa.Array]()
+        for count in {len(columns[encoder.column]) for encoder in self.lookups}:
+            if 0 < count <= FEW_ROWS:
+                lookups = [e for e in self.lookups if len(columns[e.column]) == count]
+                own_rows, own_positions = _encode_together(lookups, columns, count)
+                rows, positions = rows | own_rows, positions | own_positions
+        return [
+            *(rows.get(e.column) or e.encode(columns[e.column]) for e in self.all),
+            *(positions.get(e.column) or e.positions(columns[e.column]) for e in self.piecewise),
         ]
-        return arrays + [encoder.positions(columns[encoder.column]) for encoder in self.piecewise]
 
-    def _encode_together(self, columns: Columns, count: int) -> dict[str, pa.Array]:
-        """One call hashes the ids of all columns of `count` rows, and one rounds their numbers."""
-        lookups = [e for e in self.lookups if len(columns[e.column]) == count]
-        singles = [e for e in lookups if isinstance(e, IdEncoder) and e.kind == "id"]
-        binned, rows = [e for e in lookups if isinstance(e, BinsEncoder)], []
-        if singles:
-            ids = pa.concat_arrays([canonical_ids(e.column, columns[e.column]) for e in singles])
-            keys = id_keys(ids).reshape(len(singles), -1)
-            found = np.concatenate([e.rows_of(own) for e, own in zip(singles, keys, strict=True)])
-            rows.append(np.where(present(ids), found, NULL_ROW))
-        if binned:
-            numbers = comparable(np.array([as_floats(e.column, columns[e.column]) for e in binned]))
-            rows += [e.rows_of(own) for e, own in zip(binned, numbers, strict=True)]
-        if not rows:
-            return {}
-        every = pa.array(np.concatenate(rows, dtype=np.int32))
-        return {e.column: every.slice(n * count, count) for n, e in enumerate([*singles, *binned])}
+
+def _encode_together(
+    lookups: Sequence[TableEncoder], columns: Columns, count: int
+) -> tuple[dict[str, pa.Array], dict[str, pa.Array]]:
+    """Columns of `count` rows, to their table rows and positions.
+
+    One call hashes all their ids, and one rounds all their numbers.
+    """
+    singles = [e for e in lookups if isinstance(e, IdEncoder) and e.kind == "id"]
+    binned = [e for e in lookups if isinstance(e, BinsEncoder)]
+    rows, positions = dict[str, np.ndarray](), dict[str, np.ndarray]()
+    if singles:
+        ids = pa.concat_arrays([canonical_ids(e.column, columns[e.column]) for e in singles])
+        keys = id_keys(ids).reshape(len(singles), -1)
+        found = np.concatenate([e.rows_of(own) for e, own in zip(singles, keys, strict=True)])
+        found = np.where(present(ids), found, NULL_ROW).reshape(keys.shape)
+        rows |= {e.column: own for e, own in zip(singles, found, strict=True)}
+    if binned:
+        numbers = comparable(np.array([as_floats(e.column, columns[e.column]) for e in binned]))
+        for encoder, own in zip(binned, numbers, strict=True):
+            rows[encoder.column] = encoder.rows_of(own)
+            if isinstance(encoder, PiecewiseEncoder):
+                positions[encoder.column] = encoder.positions_of(own)
+    return _as_arrays(rows, np.int32), _as_arrays(positions, np.float32)
+
+
+def _as_arrays(columns: Mapping[str, np.ndarray], dtype: type) -> dict[str, pa.Array]:
+    if not columns:
+        return {}
+    every = pa.array(np.concatenate([*columns.values()], dtype=dtype))
+    count = len(every) // len(columns)
+    return {column: every.slice(n * count, count) for n, column in enumerate(columns)}
 
 
 def _by_number(

@@ -106,6 +106,9 @@ def id_keys(ids: pa.Array) -> Keys:
 
 def row_keys(column: str, values: pa.Array) -> Keys:
     """Each row's key, or 0 for a null."""
+    if pa.types.is_string(values.type) and not values.null_count:
+        # Finding the distinct strings would take longer than hashing them all.
+        return id_keys(values.cast(pa.large_binary()))
     ids, places = distinct_ids(column, values)
     return np.where(ids.is_valid().to_numpy(zero_copy_only=False), id_keys(ids), 0)[places]
 

@@ -78,6 +78,8 @@ def _of_unix_times(column: str, numbers: np.ndarray) -> pa.Array:
 
 
 def _of_texts(column: str, values: pa.Array) -> pa.Array:
+    with suppress(pa.ArrowException):
+        return values.cast(_NAIVE)
     try:
         texts = values.cast(pa.large_string())
         if pc.all(pc.utf8_is_digit(texts := _without_empty(texts))).as_py():
