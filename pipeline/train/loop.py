@@ -36,7 +36,7 @@ from crossfuse.pipeline.train.training_setup import TrainingSetup
 LOOK_STEPS = {"cpu": 10, "cuda": 50}
 # Checkpoints carry the reports, so their number must not grow with the data.
 REPORTS_PER_EPOCH = 2000
-SHUFFLE_BYTES, SHUFFLE_GROUPS = 256 << 20, 1024
+SHUFFLE_BYTES, SHUFFLE_GROUPS = 192 << 20, 1024
 
 Report = Callable[[events.Event], None]
 
@@ -238,8 +238,7 @@ def shuffled_rows(config: Config, encoders: Encoders, train: Split) -> int:
 
     The first step waits for a full buffer. The first release's runs keep their order.
     """
-    ids = sum(float(table.frequencies.sum(dtype=float)) for table in encoders.tables)
-    fitting = int(SHUFFLE_BYTES / (4 * (ids + len(encoders.scaled) + len(encoders.piecewise))))
+    fitting = int(SHUFFLE_BYTES / encoders.row_bytes)
     wanted = config.data.shuffle_rows
     in_groups = SHUFFLE_GROUPS * train.rows // len(train.parts)
     return min(wanted, fitting, in_groups) if config.defaults > 1 else wanted

@@ -22,7 +22,7 @@ from crossfuse.pipeline.data.loader.split import Part, Split
 from crossfuse.pipeline.system.read_ahead import read_ahead
 
 READ_AHEAD_BYTES = 1 << 30
-PREFETCH_BATCHES = 8
+PREFETCH_BATCHES, PREFETCH_BYTES = 8, 64 << 20
 
 Item = TypeVar("Item")
 
@@ -96,8 +96,10 @@ class Reader:
     def batches(self, epoch: int = 0, first_step: int = 0) -> Iterator[Batch]:
         """An epoch's batches from `first_step` on, made ahead of time by a background thread."""
         thread, batches = ThreadPoolExecutor(1, "reader"), self._read(epoch, first_step)
+        batch_bytes = max(self.batch_size * self.encoders.row_bytes / self.workers, 1)
+        ahead = int(np.clip(PREFETCH_BYTES / batch_bytes, 2, PREFETCH_BATCHES))
         try:
-            yield from _in_background(batches, thread, PREFETCH_BATCHES)
+            yield from _in_background(batches, thread, ahead)
         finally:
             thread.shutdown(cancel_futures=True)
             batches.close()
