@@ -28,6 +28,15 @@ UNRESPONSIVE_SECONDS = 60
 log = logging.getLogger(__name__)
 
 
+class _Workers(Multiprocess):
+    def keep_subprocess_alive(self) -> None:
+        # With a worker's end of its pipe open here too, a death during a ping would go unnoticed
+        # until the ping timed out.
+        for process in self.processes:
+            process.child_conn.close()
+        super().keep_subprocess_alive()
+
+
 def supervise(
     model: str, host: str, port: int, workers: int, limits: Limits, drain_seconds: int, token: str
 ) -> None:
@@ -59,7 +68,7 @@ def supervise(
         )
         for number in SIGNALS:
             stack.enter_context(keeping_handler(number))
-        processes = Multiprocess(config, [listener])
+        processes = _Workers(config, [listener])
         stack.callback(processes.should_exit.set)
         has_failed = threading.Event()
         arguments = follower, listener, processes, has_failed

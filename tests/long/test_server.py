@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
@@ -240,7 +241,11 @@ def test_a_port_that_is_taken_while_the_model_loads_ends_the_server(models):
 
 
 def test_a_worker_that_dies_is_replaced_and_none_outlives_the_supervisor(server):
-    server.workers()[0].kill()
+    (worker,) = server.workers()
+    worker.suspend()
+    # Until the supervisor waits for its answer to a ping.
+    time.sleep(1)
+    worker.kill()
     wait_until(server.is_ready)
     (worker,) = server.workers()
     server.process.kill()
