@@ -1,8 +1,8 @@
 """Decides from their scores on the same rows whether a candidate may replace the champion.
 
-A candidate is rejected for harm that is both beyond chance and beyond the margin. One that can't be
-told from the champion passes, since it has learnt newer rows. So that unseen harms don't add up, it
-is also held against a baseline: the last champion that was clearly better than those before it.
+A candidate is rejected if it is clearly worse by more than the margin. One that can't be told from
+the champion passes, since it has learnt newer rows. So that unseen harms don't add up, it is also
+held against a baseline: the last champion that was clearly better than those before it.
 """
 
 from collections.abc import Iterator, Mapping
@@ -175,8 +175,8 @@ def _comparison(
 def _is_harm(name: str, own: Estimate, other: Estimate, confidence: float, margin: float) -> bool:
     difference = (own - other).interval(confidence)
     if name != "calibration":
-        is_worse = difference.low > 0 if name in LOWER_IS_BETTER else difference.high < 0
-        return is_worse and abs(difference.value) > margin * other.value
+        least_harm = difference.low if name in LOWER_IS_BETTER else -difference.high
+        return least_harm > margin * other.value
     # It is further from 1 if the difference and the midpoint's error have one sign.
     alone, twice_midpoint = own.interval(confidence), (own + other).interval(confidence)
     too_high = alone.low > 1 + CALIBRATION_MARGIN and difference.low > 0 and twice_midpoint.low > 2

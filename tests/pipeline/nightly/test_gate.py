@@ -142,6 +142,14 @@ def test_harm_within_the_margin_passes_until_it_adds_up():
     assert recovering.passed and not recovering.is_clear_gain
 
 
+def test_harm_must_be_beyond_the_margin_over_its_whole_interval():
+    rows, good, poor = world(0)
+    loss = verdict(rows, poor, good).overall.loss[1]
+    least, likeliest = loss.difference.low / loss.champion, loss.difference.value / loss.champion
+    for margin, is_harm in ((0.99 * least, True), ((least + likeliest) / 2, False)):
+        assert verdict(rows, poor, good, margin=margin).overall.loss[1].is_harm == is_harm
+
+
 def test_too_few_positives_are_said_plainly():
     rows, good, poor = world(0, 150)
     assert verdict(rows, good, poor).caution.startswith(
