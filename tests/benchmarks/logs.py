@@ -66,7 +66,7 @@ def made_up(folder, seeds):
     with_and_without("integers", rows, "click", declared, folder, seeds)
 
 
-def movielens(source, folder, seeds):
+def movielens_rows(source):
     """Whether a rating is 4 or more, in time order. The history is the last of those before it."""
 
     def read(part):
@@ -80,8 +80,12 @@ def movielens(source, folder, seeds):
         histories.append(liked.setdefault(user, [])[-HISTORY:])
         liked[user] += [item] * is_liked
     rows = rows.drop(columns="timestamp").assign(history=histories)
-    table, change = pa.Table.from_pandas(rows, preserve_index=False), "features.history.kind"
-    with_and_without("movielens", table, "liked", [f"{change}=sequence"], folder, seeds)
+    return pa.Table.from_pandas(rows, preserve_index=False)
+
+
+def movielens(source, folder, seeds):
+    change = ["features.history.kind=sequence"]
+    with_and_without("movielens", movielens_rows(source), "liked", change, folder, seeds)
 
 
 def orders(source, folder, seeds):

@@ -2,8 +2,8 @@
 
 python tests/benchmarks/real_nights.py ORDERS [CASE]... [--beside RELEASE] [--set KEY=VALUE]...
 
-ORDERS is the retail orders' folder of days. RELEASE is the `infra/pkg` of another checkout, to time
-too. The case `curve` draws its plot at --plot.
+ORDERS is the retail orders' folder of days. The case `curve` draws its plot at --plot, and `faults`
+plants ten. The case `beside` times some nights here and in RELEASE, another checkout's `infra/pkg`.
 """
 
 import argparse
@@ -156,18 +156,20 @@ def beside(options, folder):
 
 
 def main():
-    cases = {"curve": curve, "faults": faults}
+    cases = {"curve": curve, "faults": faults, "beside": beside}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("orders", type=Path)
-    parser.add_argument("cases", nargs="*", default=[*cases])
+    parser.add_argument("cases", nargs="*", default=["curve", "faults"])
     parser.add_argument("--beside")
     parser.add_argument("--set", action="append", default=[])
     parser.add_argument("--nights", type=int, default=NIGHTS)
     parser.add_argument("--plot", default=PLOT)
     options = parser.parse_args()
-    for case in [*(cases[name] for name in options.cases), *([beside] if options.beside else [])]:
+    if ("beside" in options.cases) != bool(options.beside):
+        parser.error("The case `beside` and --beside go together.")
+    for name in options.cases:
         with tempfile.TemporaryDirectory() as folder:
-            case(options, Path(folder))
+            cases[name](options, Path(folder))
 
 
 if __name__ == "__main__":
