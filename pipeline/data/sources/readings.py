@@ -57,6 +57,10 @@ class Number(Reading):
         if pa.types.is_floating(self.dtype):
             digits = rf"({whole}([{self.convention}]\d*)?|[{self.convention}]\d+)"
             pattern = rf"-?({digits}([eE]([-+]\d{{1,3}}|\d\d?))?|(?i:inf|infinity))"
+        # A database's decimal type writes long ids so. No double is printed with as many digits.
+        if (pc.max(pc.binary_length(texts)).as_py() or 0) > 18:
+            long_id = rf"^(-?\d{{17,}})[{self.convention}]0+$"
+            texts = pc.replace_substring_regex(texts, long_id, r"\1")
         texts = _matching(texts, pattern)
         if pc.any(pc.match_substring_regex(texts, f"[{groups},]")).as_py():
             ungrouped = pc.replace_substring_regex(texts, f"[{groups}]", "")
