@@ -1,4 +1,4 @@
-"""Preparation on the cluster tests' testbed: requests to S3, and fitting on one node and on two.
+"""On the cluster tests' testbed: requests to S3, `predict`'s memory, and fitting on two nodes.
 
 As root, after `make test-cluster` has installed the servers:
 
@@ -19,16 +19,22 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import yaml
+from memory_watch import watched
 from ray.job_submission import JobSubmissionClient
 
 sys.path += [str(Path(__file__).parents[1] / name) for name in ("", "cluster")]
 from testbed import BUCKET, CLIENT, DASHBOARD, PORTS, running_testbed
+from untrained import untrained
 from workload import Command
 
 from crossfuse.pipeline.bench.clicks import CARDINALITIES, COUNTS, write_clicks
 from crossfuse.pipeline.cluster.preparation import prepared_on_cluster
 from crossfuse.pipeline.config.file import load_config
+from crossfuse.pipeline.data.sources.listing import SETTLED_SECONDS
 from crossfuse.pipeline.serve.model_spec import ENCODERS_FILE
 from crossfuse.pipeline.storage.locations import Folder
 from crossfuse.pipeline.train.prepare import check_data
@@ -59,6 +65,8 @@ def uploaded(name, files, rows, scratch):
     data = {split: f"s3://{BUCKET}/{name}/{split}" for split in ("train", "valid")}
     tree = {"name": name, "data": data | {"label": "click"}, "features": FEATURES}
     (config := scratch / f"{name}.yaml").write_text(yaml.safe_dump(tree))
+    # Nothing is remembered of a file that is younger.
+    time.sleep(SETTLED_SECONDS)
     return config
 
 
@@ -74,6 +82,18 @@ def prepare(config, *overrides):
 def show(title, command):
     assert command.wait() == 0, command.log
     print(f"{title}:", re.search("checking .*", command.output + command.log)[0], flush=True)
+
+
+def predict(config, scratch):
+    """Scores with a kept column of 800 MB, to a disk and to the bucket."""
+    write_clicks(path := scratch / "rows.parquet", 10_000)
+    rows, random, model = pq.read_table(path), np.random.default_rng(0), untrained(config)
+    with pq.ParquetWriter(path, rows.schema.append(pa.field("kept", pa.binary()))) as writer:
+        for _ in range(80):
+            writer.write_table(rows.append_column("kept", [[random.bytes(1000) for _ in rows[0]]]))
+    for folder in (scratch, f"s3://{BUCKET}"):
+        print(f"to {folder}", end=", ")
+        watched("predict", model, path, "--keep=kept", "-o", f"{folder}/scores.parquet")
 
 
 def main():
@@ -92,6 +112,7 @@ def main():
                     Command([sys.executable, script, config], scratch, through),
                 )
                 print(f"{REQUESTS.total() / files:.2f} requests a file", flush=True)
+        predict(scratch / "small.yaml", scratch)
         client = JobSubmissionClient(DASHBOARD)
         for nodes in (2, 1):
             job = client.submit_job(
