@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shlex
 import time
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 POLL_SECONDS = 1.0
 # How long to go on following a job when its cluster stops answering.
 PATIENCE_SECONDS = 300.0
+SUBMITTED_ID = re.compile("crossfuse-[0-9a-f]{12}")
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +49,8 @@ def job_status(job_id: str, address: str | None = None) -> JobResult:
 
 def follow_job(job_id: str, address: str | None = None) -> JobResult:
     """Logs the job's lines, from its first, until it ends."""
-    return follow(connect(address), job_id)
+    # Only `submit` makes such an id, so a head that lacks the job has lost it.
+    return follow(connect(address), job_id, has_existed=bool(SUBMITTED_ID.fullmatch(job_id)))
 
 
 def stop_job(job_id: str, address: str | None = None) -> JobResult:

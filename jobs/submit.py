@@ -14,7 +14,7 @@ import yaml
 
 import crossfuse
 from crossfuse.jobs.arguments import split_overrides
-from crossfuse.jobs.job import JobResult, connect, follow, ray_errors
+from crossfuse.jobs.job import JobResult, connect, follow, ray_errors, stop_job
 from crossfuse.pipeline.cluster.submitted_job import ACCEPTED, encrypt_variables
 from crossfuse.pipeline.errors import InputError, did_you_mean
 from crossfuse.pipeline.storage.credentials import MLFLOW_FILE_VARIABLES, SERVICES, values_of
@@ -43,11 +43,13 @@ def submit(
     detach: bool = False,
     env: Sequence[str] = (),
     credentials: bool = True,
+    stop_on_interrupt: bool = False,
 ) -> JobResult:
     """Runs a crossfuse command on a Ray cluster, with this package and the command's config.
 
     It waits for the job's end or, with `detach`, until the cluster has accepted its input.
     The job gets the variables named in `env` and, with `credentials`, those of its services.
+    After Ctrl-C the job goes on, unless `stop_on_interrupt`.
     """
     if not arguments or arguments[0] not in COMMANDS:
         hint = did_you_mean(arguments[0], COMMANDS) if arguments else ""
@@ -89,6 +91,10 @@ def submit(
         accepted = ACCEPTED if command[0] == "train" else ""
         return follow(client, job_id, lambda line: detach and line.startswith(accepted), True)
     except KeyboardInterrupt:
+        if stop_on_interrupt:
+            log.info(f"Stopping the job {job_id}")
+            stop_job(job_id, address)
+            raise
         log.info(f"The job goes on. See it with `crossfuse job follow {job_id}`, or `job stop` it.")
         raise
 

@@ -21,6 +21,10 @@ class DivergedError(RunError):
     """The loss is not finite, and the same run would end so again."""
 
 
+class NoRowsError(InputError):
+    """The data is there and can be read, but it is empty."""
+
+
 class NoRoomError(InputError):
     """The tables don't fit in the workers' memory. More workers may be enough."""
 

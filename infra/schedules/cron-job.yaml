@@ -24,7 +24,12 @@ spec:
           containers:
             - name: submit
               image: crossfuse:cpu
-              command: [crossfuse, submit, --address, "http://crossfuse-head-svc:8265", --]
+              command:
+                - crossfuse
+                - submit
+                - --address=http://crossfuse-head-svc:8265
+                - --stop-on-interrupt  # Past the deadline, the job would otherwise keep the lock.
+                - --
               args:
                 - nightly
                 - /etc/crossfuse/config.yaml

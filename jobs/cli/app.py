@@ -201,6 +201,9 @@ def submit(
     detach: Annotated[bool, Option("--detach", help="Return once the job is accepted.")] = False,
     env: Annotated[Words, option("NAME", "A variable to send. Repeatable.")] = None,
     credentials: Annotated[bool, Option(help="Send the S3, MLflow and webhook variables.")] = True,
+    stop_on_interrupt: Annotated[
+        bool, Option("--stop-on-interrupt", help="Stop the job on Ctrl-C or SIGTERM.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Run a command on a Ray cluster, and exit with its status."""

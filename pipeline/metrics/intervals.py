@@ -88,8 +88,19 @@ class LabelledRows:
         """The groups that hold the rarer class. Without groups, its rows."""
         if self.groups is None:
             return self.rarer_class
-        classes = (self.groups[(self.labels == each) & (self.weights > 0)] for each in (0, 1))
-        return min(len(np.unique(groups)) for groups in classes)
+        return min(map(len, self._groups_by_class))
+
+    @property
+    def mixed_groups(self) -> int:
+        """The groups that hold both classes. Only these tell how well a model ranks within one."""
+        return len(np.intersect1d(*self._groups_by_class))
+
+    @cached_property
+    def _groups_by_class(self) -> tuple[np.ndarray, np.ndarray]:
+        assert self.groups is not None
+        is_counted = self.weights > 0
+        negative, positive = (self.groups[(self.labels == each) & is_counted] for each in (0, 1))
+        return np.unique(negative), np.unique(positive)
 
     def logloss(self, logits: np.ndarray) -> Estimate:
         losses = np.logaddexp(0, logits.astype(float) * np.where(self.labels, -1, 1))
@@ -185,6 +196,10 @@ class NumericLabels(LabelledRows):
     @cached_property
     def evidence(self) -> int:
         return self._halves.evidence
+
+    @property
+    def mixed_groups(self) -> int:
+        return self._halves.mixed_groups
 
     def rmse(self, predicted: np.ndarray) -> Estimate:
         squared = self._ratio(self.weights * (predicted - self.labels) ** 2, self.weights)

@@ -78,8 +78,14 @@ class _CatchUp:
         self._request, self._runner = request, runner
         self._registry, self._verdicts = runner.registry, runner.verdicts
         self._choice = self._registry.choice()
-        self._calendar = Calendar(request.config)
-        self._days = self._calendar.days(dt.datetime.now(dt.UTC), self._first_needed())
+        self._calendar = Calendar(config := request.config)
+        listed = self._calendar.days(dt.datetime.now(dt.UTC), self._first_needed())
+        # A scheduled writer leaves a marker, or a file without rows, on a day off too.
+        self._days = {
+            date: day
+            for date, day in listed.items()
+            if not (config.nightly.is_day_off(date) and day.is_empty(config))
+        }
         self._ready = {date: day for date, day in self._days.items() if day.awaits is None}
 
     def _first_needed(self) -> dt.date | None:

@@ -4,7 +4,7 @@ import hashlib
 import zlib
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime, time, timedelta
 from zoneinfo import ZoneInfo
 
@@ -15,7 +15,7 @@ from crossfuse.pipeline.config.schema import Config
 from crossfuse.pipeline.data.sources.dataset import Dataset, dataset_of
 from crossfuse.pipeline.data.sources.listing import Listing, is_hidden, list_files, list_table
 from crossfuse.pipeline.data.sources.stored_file import StoredFile
-from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.errors import InputError, NoRowsError
 from crossfuse.pipeline.storage.locations import Folder, lists_subfolders, locate
 from crossfuse.pipeline.train.datasets import read_as_configured
 
@@ -41,6 +41,18 @@ class Day:
         files = self.table_files or list_files(self.folders, named=None).files
         name = f"{self.date} in {self.folders[0]}" if self.table_files else ", ".join(self.folders)
         return read_as_configured(dataset_of(name, files, config.data.filter), config)
+
+    def is_empty(self, config: Config) -> bool:
+        """Whether it is ready, and none of its folders has a row."""
+        for folder in self.folders:
+            try:
+                replace(self, folders=(folder,)).open(config)
+            except NoRowsError:
+                continue
+            except InputError:
+                pass
+            return False
+        return self.awaits is None
 
     def is_named_in(self, text: str) -> bool:
         places = [file.path for file in self.table_files] or [f"{own}/" for own in self.folders]

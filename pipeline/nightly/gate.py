@@ -168,7 +168,9 @@ def _comparison(
     other = getattr(rows, name)(rival)
     # The metrics beside the loss share one chance of a false alarm.
     among = 1 if name == rows.METRICS[0] else len(rows.METRICS) - 1
-    is_harm = rows.evidence > 1 and _is_harm(name, own, other, 1 - (1 - confidence) / among, margin)
+    # Within a group these take few values, so a few groups often agree by chance.
+    can_tell = rows.mixed_groups >= FEW_ROWS if name in GROUP_METRICS else rows.evidence > 1
+    is_harm = can_tell and _is_harm(name, own, other, 1 - (1 - confidence) / among, margin)
     return Comparison(alone, other.value, (own - other).interval(confidence), is_harm)
 
 

@@ -36,6 +36,7 @@ from crossfuse.pipeline.train.training_setup import TrainingSetup
 LOOK_STEPS = {"cpu": 10, "cuda": 50}
 # Checkpoints carry the reports, so their number must not grow with the data.
 REPORTS_PER_EPOCH = 2000
+# These decide the order of rows, so a stored run must go on with the same: see `config.defaults`.
 SHUFFLE_BYTES, SHUFFLE_GROUPS = 192 << 20, 1024
 
 Report = Callable[[events.Event], None]

@@ -149,6 +149,16 @@ def test_detach_status_stop_and_resume_by_a_plain_ray_job(testbed, workload, und
     assert again.result["model_uri"] == "models:/stopped/1"
 
 
+def test_a_scheduler_s_sigterm_can_stop_the_job_too(workload):
+    job = workload.submit("name=overdue", options=["--stop-on-interrupt"])
+    job_id = job.says(r"Submitted job ([\w-]+)")[1]
+    job.says("Checkpoints: ")
+    job.process.terminate()
+    assert job.wait() == 130, job.log
+    status = workload.crossfuse("job", "status", job_id, "--address", DASHBOARD, "--json")
+    assert (status.wait(), status.result["status"]) == (0, "STOPPED")
+
+
 def test_a_damaged_file_on_s3_is_bad_input_and_no_outage(workload):
     contents = bytearray(Folder(DATA).read("test.parquet"))
     contents[4:44] = b"\xff" * 40

@@ -7,7 +7,7 @@ import time
 
 import psutil
 from samples import click_config
-from testbed import WORKER, run
+from testbed import DASHBOARD, WORKER, run
 from workload import ROWS, STEPS, assert_same_run
 
 from crossfuse.pipeline.tracking.store import connect
@@ -63,6 +63,8 @@ def test_a_run_shrinks_grows_and_outlives_the_whole_cluster(testbed, workload):
     testbed.start_ray()
     assert job.wait() == 1
     assert "its head was lost" in job.log
+    for job_id, status in {job.says(r"Submitted job ([\w-]+)")[1]: 1, "mistyped": 2}.items():
+        assert workload.crossfuse("job", "follow", job_id, "--address", DASHBOARD).wait() == status
     resumed = workload.resume(run_id, "cluster.workers=1")
     assert resumed.wait() == 0, resumed.log
     assert (resumed.result["run_id"], resumed.result["rows_trained"]) == (run_id, 8 * ROWS)
@@ -81,6 +83,7 @@ def test_a_drain_notice_saves_a_checkpoint_and_counts_as_a_restart(testbed, work
     testbed.start_host("host-b")
     assert_same_run(job, undisturbed)
     assert job.result["resumed_from"] == [saved]
+    assert "is being drained. Restarting from the last checkpoint." in job.log
     # Without the notice, the first checkpoint would be a validation's.
     validations = connect().get_metric_history(job.run_id, "epoch_valid_auc")
     assert 0 < saved < STEPS // len(validations)

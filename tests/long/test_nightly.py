@@ -172,6 +172,9 @@ def test_a_day_off_needs_no_data_and_is_learnt_if_it_has_some(team):
     days_off = f"nightly.days_off=[Saturday, {day(2)}]"
     statuses = [team.night(number, days_off).status for number in (2, 3, 4)]
     assert statuses == ["up_to_date", "up_to_date", "waiting"]
+    (team.write(2) / "part-0.parquet").unlink()
+    team.write(3, team.clicks(3)[:0])
+    assert [team.night(number, days_off).status for number in (2, 3)] == ["up_to_date"] * 2
     team.write(3)
     assert team.night(3, days_off).status == "promoted"
 

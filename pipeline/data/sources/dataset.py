@@ -17,7 +17,7 @@ from crossfuse.pipeline.data.sources.parquet_file import DataFile, RowGroup
 from crossfuse.pipeline.data.sources.scans import scan
 from crossfuse.pipeline.data.sources.spark_vectors import vector_fields
 from crossfuse.pipeline.data.sources.stored_file import StoredFile
-from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.errors import NoRowsError
 
 # The rows in each group, by a file's path.
 RowGroups = Mapping[str, Sequence[int]]
@@ -140,8 +140,8 @@ def dataset_of(
     files = opened(listed) if where is None else _filtered(listed, where, opened)
     if not (files := [file for file in files if any(file.group_rows)]):
         if where is not None:
-            raise InputError(f"No row of {name} passes data.filter, {where}.")
-        raise InputError(f"{name} holds no rows. Point at Parquet files that have some.")
+            raise NoRowsError(f"No row of {name} passes data.filter, {where}.")
+        raise NoRowsError(f"{name} holds no rows. Point at Parquet files that have some.")
     return Dataset(name, tuple(files))
 
 

@@ -17,7 +17,7 @@ from pyarrow import fs
 
 from crossfuse.pipeline.data.sources.lakes.detection import refuse_tables, table_at
 from crossfuse.pipeline.data.sources.stored_file import StoredFile, hive_partitions, identity_of
-from crossfuse.pipeline.errors import InputError
+from crossfuse.pipeline.errors import InputError, NoRowsError
 from crossfuse.pipeline.storage.local_files import in_ray_job
 from crossfuse.pipeline.storage.locations import (
     absolute,
@@ -145,7 +145,7 @@ def _find_files(location: str) -> list[fs.FileInfo]:
     # Some tools mark a bucket's folder with an empty object of the same name.
     folders = {info.path.rpartition("/")[0] for info in files}
     if not (files := [info for info in files if info.size or info.path not in folders]):
-        raise InputError(f"{location} holds no data files. Check the path.")
+        raise NoRowsError(f"{location} holds no data files. Check the path.")
     return sorted(files, key=lambda info: info.path)
 
 

@@ -126,6 +126,15 @@ def test_equal_models_are_seldom_told_apart_on_any_number_of_groups(count):
     assert {each.overall.groups for each in found if each.passed} == {count}
 
 
+@pytest.mark.parametrize(("mixed", "is_harm"), [(2, False), (29, False), (30, True)])
+def test_harm_to_the_ranking_needs_enough_groups_that_have_both_classes(mixed, is_harm):
+    labels = np.array([True, False] * mixed + [True, True, False, False] * 50)
+    rows = LabelledRows(labels, np.ones(len(labels)), np.arange(len(labels)) // 2)
+    champion = np.where(labels, 0.001, -0.001)
+    metrics = verdict(rows, -champion, champion).overall.metrics
+    assert (metrics["group_auc"].is_harm, metrics["ndcg"].is_harm) == (is_harm, is_harm)
+
+
 def test_harm_within_the_margin_passes_until_it_adds_up():
     rows, good, _ = world(0, 400_000)
     noise = np.random.default_rng(1).normal(size=len(good))
