@@ -38,7 +38,23 @@ def parents(column: str) -> list[str]:
 
 
 def is_plain(dtype: pa.DataType) -> bool:
-    return not (dtype.id in _UNUSUAL or isinstance(dtype, pa.BaseExtensionType))
+    is_unusual = dtype.id in _UNUSUAL or isinstance(dtype, pa.BaseExtensionType)
+    return not is_unusual and (not dtype.num_fields or _without_views(dtype) == dtype)
+
+
+def _without_views(dtype: pa.DataType) -> pa.DataType:
+    """The type with plain text at every depth. `deltalake` rewrites a list's texts as views."""
+    fields = [dtype.field(place) for place in range(dtype.num_fields)]
+    plain = [field.with_type(_without_views(field.type)) for field in fields]
+    if plain == fields:
+        return _VIEWS.get(dtype.id, dtype)
+    if pa.types.is_struct(dtype):
+        return pa.struct(plain)
+    if pa.types.is_map(dtype):
+        return pa.map_(*plain[0].type)
+    if pa.types.is_fixed_size_list(dtype):
+        return pa.list_(plain[0], dtype.list_size)
+    return pa.list_(plain[0]) if pa.types.is_list(dtype) else pa.large_list(plain[0])
 
 
 def _plain(values: pa.Array) -> pa.Array:
@@ -49,8 +65,8 @@ def _plain(values: pa.Array) -> pa.Array:
     if pa.types.is_list_view(values.type) or pa.types.is_large_list_view(values.type):
         ends = np.cumsum(pc.list_value_length(values).fill_null(0).to_numpy(), dtype=np.int64)
         offsets = np.append(0, ends)
-        return pa.LargeListArray.from_arrays(offsets, values.flatten(), mask=values.is_null())
-    return values.cast(_UNUSUAL.get(values.type.id) or values.type)
+        values = pa.LargeListArray.from_arrays(offsets, values.flatten(), mask=values.is_null())
+    return values.cast(_UNUSUAL.get(values.type.id) or _without_views(values.type))
 
 
 def _uuid_texts(raw: pa.Array) -> pa.Array:
@@ -64,10 +80,10 @@ def _uuid_texts(raw: pa.Array) -> pa.Array:
     return pc.if_else(raw.is_valid(), pc.binary_join_element_wise(*groups, "-"), None)
 
 
+_VIEWS = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
 # Arrow can neither filter nor hash most of these.
 _UNUSUAL = {
-    pa.string_view().id: pa.large_string(),
-    pa.binary_view().id: pa.large_binary(),
+    **_VIEWS,
     pa.float16().id: pa.float32(),
     **dict.fromkeys(
         t.id for t in (pa.struct([]), pa.list_view(pa.null()), pa.large_list_view(pa.null()))

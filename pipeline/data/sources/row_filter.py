@@ -117,7 +117,9 @@ def _holds(sql: str, columns: Mapping[str, pa.Array]) -> np.ndarray:
     try:
         found = evaluated(f"case when {sql} then true else false end", rows := pa.table(columns))
     except duckdb.Error as error:
-        raise InputError(f"data.filter can't be evaluated: {str(error).splitlines()[0]}") from None
+        cause = str(error).splitlines()[0]
+        hint = ". A date or a text goes in single quotes." if "explicit cast" in cause else ""
+        raise InputError(f"data.filter can't be evaluated: {cause}{hint}") from None
     if len(found) != len(rows):
         raise InputError("data.filter must give one answer for each row.")
     return np.asarray(found.to_numpy(zero_copy_only=False))

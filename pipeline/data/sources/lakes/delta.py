@@ -24,9 +24,7 @@ _READER_FEATURES = {
 
 def delta_table(root: str, version: int | None) -> LakeTable:
     with reading_with("deltalake", "delta", "a Delta", root):
-        from deltalake import DeltaTable
-
-        table = DeltaTable(root, version, object_store_options(root))
+        table = _opened(root, version)
         if unknown := {*(table.protocol().reader_features or ())} - _READER_FEATURES:
             raise InputError(
                 f"{root} uses Delta's {', '.join(sorted(unknown))}, which can't be read."
@@ -62,6 +60,19 @@ def delta_table(root: str, version: int | None) -> LakeTable:
 
 
 _NO_ROWS = np.empty(0, np.int64)
+
+
+def _opened(root: str, version: int | None) -> Any:
+    from deltalake import DeltaTable
+    from deltalake.exceptions import DeltaError
+
+    options = object_store_options(root)
+    try:
+        return DeltaTable(root, version, options)
+    except DeltaError:
+        if version and version > (latest := DeltaTable(root, None, options).version()):
+            raise InputError(f"{root} has no version {version}. Its latest is {latest}.") from None
+        raise
 
 
 def _columns(

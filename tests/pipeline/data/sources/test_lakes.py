@@ -65,10 +65,29 @@ def test_a_delta_table_gives_its_live_rows_and_a_pin_keeps_them(tmp_path):
     compacted = open_dataset(root)
     assert compacted.fingerprint != before.fingerprint
     assert values_of(compacted) == values_of(before)
+    kept = [row for row in delta_rows(root).flatten().to_pylist() if row["price"] > 30]
+    assert rows_of(open_dataset(root, "price > 30")) == as_texts(kept)
     DeltaTable(root).update({"price": "price + 1"}, predicate="n = 101")
     assert values_of(open_dataset(root)) != values_of(before)
     assert before.pins == {str(root): f"{root}@v3"}
     assert open_dataset(f"{root}@v3").fingerprint == before.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("holding", "value"),
+    [
+        (pa.list_, ["a", None]),
+        (pa.large_list, ["a"]),
+        (lambda text: pa.list_(text, 2), ["a", "b"]),
+        (lambda text: pa.list_(pa.list_(text)), [["a"], []]),
+        (lambda text: pa.map_(text, text), [("a", "b")]),
+    ],
+)
+def test_texts_that_a_rewrite_stored_as_views_are_filtered_at_any_depth(tmp_path, holding, value):
+    path = write(
+        tmp_path / "d", {"n": [1, 2], "c": pa.array([value] * 2, holding(pa.string_view()))}
+    )
+    assert rows_of(open_dataset(path, "n = 2")) == as_texts([{"n": 2, "c": value}])
 
 
 def test_deletion_vectors_are_honoured_with_and_without_a_filter(tmp_path):
@@ -147,7 +166,7 @@ def test_what_can_t_be_read_is_refused_by_name(tmp_path, monkeypatch):
             open_dataset(tmp_path / location)
 
     write_deltalake(root := tmp_path / "delta", batch(0, 3))
-    with pytest.raises(InputError, match="Delta table that can't be read"):
+    with pytest.raises(InputError, match=r"no version 9\. Its latest is 0"):
         open_dataset(f"{root}@v9")
     features = {"readerFeatures": ["telepathy"], "writerFeatures": ["telepathy"]}
     delta_commit(root, {"protocol": {"minReaderVersion": 3, "minWriterVersion": 7} | features})
