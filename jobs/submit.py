@@ -114,6 +114,7 @@ def _with_config_in(folder: Path, arguments: list[str]) -> tuple[list[str], list
     if command in ("evaluate", "predict", "doctor") or config is None:
         return arguments, [str(Path(crossfuse.__file__).parent)]
     from crossfuse.models.catalog import code_to_ship
+    from crossfuse.pipeline.config.defaults import FIRST_NIGHTS
     from crossfuse.pipeline.config.file import load_config, overridden_tree
 
     is_study = command in ("compare", "tune")
@@ -124,8 +125,8 @@ def _with_config_in(folder: Path, arguments: list[str]) -> tuple[list[str], list
     for column, feature in (settings.features or {}).items():
         if feature.pretrained:
             tree["features"][column] = tree["features"][column] | {"pretrained": feature.pretrained}
-    for section, keys in {"data": {"lanes", "shuffle_rows"}, "gate": {"max_days"}}.items():
-        for key in keys - set(as_written.get(section) or ()):
+    for section, keys in {"data": ("lanes", "shuffle_rows"), **FIRST_NIGHTS}.items():
+        for key in set(keys) - set(as_written.get(section) or ()):
             del tree[section][key]
     (folder / "config.yaml").write_text(yaml.safe_dump(tree, sort_keys=False))
     held = [word for word in overrides if is_study and word.startswith(("model.", "train."))]

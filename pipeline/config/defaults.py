@@ -14,6 +14,10 @@ from crossfuse.models.options import DeepOptions, ModelOptions
 LATEST = 2
 # Keys whose default has changed, or that are new, with the value that trains as defaults 1 did.
 FIRST_TRAIN = {"validations_per_epoch": 1, "averaging": 0.0}
+FIRST_NIGHTS: dict[str, dict[str, float]] = {
+    "gate": {"max_days": 1},
+    "nightly": {"table_rate_factor": 0.25},
+}
 FIRST_NUMBER_ENCODING = "bins"
 # For the catalog's models that take these keys' defaults from `DeepOptions`.
 LATEST_DEEP = {"hidden_layers": (256, 128, 64), "dropout": 0.2, "linear_gain": 4}

@@ -35,7 +35,7 @@ class NightlyConfig(Section):
     first_day: date | None = None
     days_off: list[date | Weekday] = []  # noqa: RUF012
     epochs: pydantic.PositiveInt = 1
-    table_rate_factor: pydantic.PositiveFloat = FINE_TUNING_FACTORS["table_learning_rate"]
+    table_rate_factor: pydantic.PositiveFloat = 1
     table_l2_factor: pydantic.NonNegativeFloat = FINE_TUNING_FACTORS["table_l2"]
     window_days: int = pydantic.Field(default=28, ge=1, le=36_600)
     full_every_days: pydantic.NonNegativeInt = 28

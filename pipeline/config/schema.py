@@ -8,6 +8,7 @@ import pydantic
 from crossfuse.models.dlrm import DLRMOptions
 from crossfuse.models.options import ModelOptions, SequenceOptions, effective_keys
 from crossfuse.pipeline.config.defaults import (
+    FIRST_NIGHTS,
     LATEST,
     train_defaults,
     with_first_encoding,
@@ -44,7 +45,7 @@ class Config(Section):
     speed: SpeedConfig = SpeedConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     tracking: TrackingConfig = TrackingConfig()
-    nightly: NightlyConfig = NightlyConfig()
+    nightly: NightlyConfig = pydantic.Field(default=NightlyConfig(), validate_default=True)
     checks: ChecksConfig = ChecksConfig()
     gate: GateConfig = pydantic.Field(default=GateConfig(), validate_default=True)
 
@@ -122,11 +123,16 @@ class Config(Section):
 
     @pydantic.field_validator("gate")
     @classmethod
-    def _gate_defaults(cls, gate: GateConfig, known: pydantic.ValidationInfo) -> GateConfig:
-        found = {"group": gate.group or getattr(known.data.get("data"), "group", None)}
-        if known.data.get("defaults") == 1 and "max_days" not in gate.model_fields_set:
-            found["max_days"] = 1
-        return gate.model_copy(update=found)
+    def _gate_group(cls, gate: GateConfig, known: pydantic.ValidationInfo) -> GateConfig:
+        group = gate.group or getattr(known.data.get("data"), "group", None)
+        return gate.model_copy(update={"group": group})
+
+    @pydantic.field_validator(*FIRST_NIGHTS)
+    @classmethod
+    def _night_defaults(cls, section: Section, known: pydantic.ValidationInfo) -> Section:
+        first = FIRST_NIGHTS[str(known.field_name)] if known.data.get("defaults") == 1 else {}
+        unset = first.keys() - section.model_fields_set
+        return section.model_copy(update={key: first[key] for key in unset})
 
     @pydantic.field_validator("features", mode="before")
     @classmethod

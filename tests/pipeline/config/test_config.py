@@ -280,3 +280,12 @@ def test_a_key_that_the_model_ignores_gets_a_warning(overrides, ignored, caplog)
     tree = {"name": "a", "data": {"train": "a", "label": "y"}, "features": {"review": "text"}}
     parse_config(tree, overrides, "").warn_of_ignored_keys()
     assert [message.split()[0] for message in caplog.messages] == ignored
+
+
+def test_a_night_s_unset_keys_follow_the_defaults_of_its_release(load):
+    def keys(*overrides):
+        config = load(*overrides)
+        return config.nightly.table_rate_factor, config.gate.max_days
+
+    assert (keys(), keys("defaults=1")) == ((1, 14), (0.25, 1))
+    assert keys("defaults=1", "nightly.table_rate_factor=1", "gate.max_days=14") == (1, 14)
