@@ -23,7 +23,8 @@ from crossfuse.pipeline.metrics.intervals import (
 
 # With fewer groups or rows of a class than this, intervals are rough, and a slice is not judged.
 FEW_ROWS = 30
-# On millions of rows every wobble of the mean score is significant. Within this it is no harm.
+# Nearly every shift of the mean score is significant. Within this of the positive rate, or of the
+# champion's, it is no harm.
 CALIBRATION_MARGIN = 0.05
 
 
@@ -181,10 +182,9 @@ def _is_harm(name: str, own: Estimate, other: Estimate, confidence: float, margi
         return least_harm > margin * other.value
     # It is further from 1 if the difference and the midpoint's error have one sign.
     alone, twice_midpoint = own.interval(confidence), (own + other).interval(confidence)
-    too_high = alone.low > 1 + CALIBRATION_MARGIN and difference.low > 0 and twice_midpoint.low > 2
-    too_low = (
-        alone.high < 1 - CALIBRATION_MARGIN and difference.high < 0 and twice_midpoint.high < 2
-    )
+    slack = CALIBRATION_MARGIN
+    too_high = alone.low > 1 + slack and difference.low > slack and twice_midpoint.low > 2
+    too_low = alone.high < 1 - slack and difference.high < -slack and twice_midpoint.high < 2
     return too_high or too_low
 
 

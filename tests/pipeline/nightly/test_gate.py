@@ -135,6 +135,14 @@ def test_harm_to_the_ranking_needs_enough_groups_that_have_both_classes(mixed, i
     assert (metrics["group_auc"].is_harm, metrics["ndcg"].is_harm) == (is_harm, is_harm)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_where_both_mean_scores_are_off_only_a_large_further_shift_is_harm(sign):
+    rows, good, _ = world(0, 100_000)
+    for shift, is_harm in ((0.01, False), (0.2, True)):
+        found = verdict(rows, good + sign * (0.3 + shift), good + sign * 0.3)
+        assert found.overall.metrics["calibration"].is_harm == is_harm
+
+
 def test_harm_within_the_margin_passes_until_it_adds_up():
     rows, good, _ = world(0, 400_000)
     noise = np.random.default_rng(1).normal(size=len(good))
